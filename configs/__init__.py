@@ -1,0 +1,1 @@
+"""The shipped recipes, found by name with `--config=NAME`."""

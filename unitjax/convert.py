@@ -1,0 +1,30 @@
+"""python -m unitjax.convert"""
+
+from unitjax import cli
+from unitjax.options import Count, options
+
+
+@options
+class Arguments:
+    """Writes a checkpoint that stands alone and holds only weights: from a fairseq .pt file, or from a run."""
+
+    checkpoint: str
+    """A fairseq .pt file, a run's folder, or one checkpoint in it."""
+    output: str
+    """The checkpoint folder to create."""
+    data: str | None = None
+    """The folder of a .pt file's dictionaries, if they are not beside it."""
+    average: Count | None = None
+    """Average this many of the run's last checkpoints."""
+
+
+def main() -> None:
+    arguments = cli.parse(Arguments, "convert")
+    from unitjax.tasks import export
+
+    export(arguments.checkpoint, arguments.output, data=arguments.data, average=arguments.average)
+    print(f"Wrote {arguments.output}")
+
+
+if __name__ == "__main__":
+    cli.run(main)

@@ -1,0 +1,1 @@
+"""Files to examples to batches. NumPy only."""

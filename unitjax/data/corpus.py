@@ -1,0 +1,184 @@
+"""A data folder: its channels, its dictionaries, and each split as aligned streams of ids."""
+
+import itertools
+import logging
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from unitjax.data.dictionary import EOS, SPECIALS, UNK, Dictionary
+from unitjax.data.indexed import idx_path, open_indexed
+from unitjax.data.text import Shard, cached_text, refuse_stray_symbols
+from unitjax.errors import UserError
+
+log = logging.getLogger(__name__)
+
+Format = Literal["auto", "raw", "mmap", "lazy", "cached", "fasta", "huffman"]
+Split = dict[str, list[Shard]]  # by channel
+
+_NOT_CHANNELS = {"bak", "bin", "csv", "fasta", "id", "ids", "idx", "json", "jsonl", "log", "names", "tsv", "txt"}
+_SAMPLE_TOKENS = 2**18
+
+
+def dictionary_path(folder: Path, channel: str) -> Path:
+    return folder / f"dict.{channel}.txt"
+
+
+def dictionary_channels(folder: Path) -> list[str]:
+    return sorted(path.name[len("dict.") : -len(".txt")] for path in folder.glob("dict.*.txt"))
+
+
+def file_channels(folder: Path, split: str) -> list[str]:
+    """The NAME of every SPLIT.NAME, apart from side files and numbered shards."""
+    if not folder.is_dir():
+        raise UserError(f"{folder} is not a folder.")
+    pattern = re.compile(rf"{re.escape(split)}\.([\w-]+)(\.idx|\.fasta)?")
+    names = {match[1] for path in folder.iterdir() if (match := pattern.fullmatch(path.name))} - _NOT_CHANNELS
+    names -= {f"{name}{shard}" for name in names if not name[-1].isdigit() for shard in range(1, len(names))}
+    if not names:
+        raise UserError(f"{folder} has no files such as {split}.unitA or {split}.unitA.idx (unpack compressed ones).")
+    return sorted(names)
+
+
+def open_split(
+    folder: Path,
+    split: str,
+    channels: Sequence[str],
+    form: Format = "auto",
+    read_text: Callable[[Path], Shard] = cached_text,
+) -> Split:
+    """Every numbered shard of every channel, checked to be aligned. Empty if the split is not there."""
+    if form in ("fasta", "huffman"):
+        raise UserError(f"The {form} format is not supported: use raw text or mmap.")
+    if not folder.is_dir():
+        raise UserError(f"{folder} is not a folder.")
+    shards: Split = {channel: [] for channel in channels}
+    for number in itertools.chain([""], itertools.count(1)):
+        found = {}
+        for channel in channels:
+            # Shards are numbered after the split or the channel; the last is fairseq-preprocess's own name.
+            names = [f"{split}{number}.{channel}", f"{split}.{channel}{number}"]
+            if number and f"{channel}{number}" in channels:
+                names.pop()
+            names.append(f"{split}{number}.{channel}-None.{channel}")
+            opened = (_open_shard(folder / name, channel, form, read_text) for name in names)
+            if shard := next(filter(None, opened), None):
+                found[channel] = shard
+        if not found:
+            return shards if number else {}
+        for channel in channels:
+            if channel not in found:
+                present = next(iter(found.values())).origin
+                raise UserError(f"{present} has no partner {folder / f'{split}{number}.{channel}'}.")
+            _check_aligned(found[channels[0]], found[channel])
+            shards[channel].append(found[channel])
+    raise AssertionError("unreachable")
+
+
+def _open_shard(prefix: Path, channel: str, form: Format, read_text: Callable[[Path], Shard]) -> Shard | None:
+    if form in ("auto", "raw") and prefix.is_file():
+        return read_text(prefix)
+    if form != "raw" and idx_path(prefix).is_file():
+        file = open_indexed(prefix)
+        if form != "auto" and file.legacy == (form == "mmap"):
+            raise UserError(f"{idx_path(prefix)} is not in the {form} format that dataset_impl asks for.")
+        dictionary = dictionary_path(prefix.parent, channel)
+        if not dictionary.is_file():
+            raise UserError(f"{idx_path(prefix)} cannot be read without its dictionary, {dictionary}.")
+        return Shard(idx_path(prefix), file, Dictionary.load(dictionary), from_text=False)
+    if (fasta := prefix.with_name(prefix.name + ".fasta")).is_file():
+        raise UserError(f"{fasta} is in the fasta format, which is not supported: use raw text or mmap.")
+    return None
+
+
+def _check_aligned(first: Shard, second: Shard) -> None:
+    ours, theirs = first.file.sizes, second.file.sizes
+    shared = min(len(ours), len(theirs))
+    if len(unequal := np.flatnonzero(ours[:shared] != theirs[:shared])):
+        line = unequal[0]
+        raise UserError(
+            f"Channels differ in length on line {line + 1}: {ours[line] - 1} units in {first.origin}, "
+            f"{theirs[line] - 1} in {second.origin}."
+        )
+    if len(ours) != len(theirs):
+        raise UserError(
+            f"Line {shared + 1} is in only one channel: {first.origin} has {len(ours)} lines, "
+            f"{second.origin} has {len(theirs)}."
+        )
+
+
+def count_symbols(training: Iterable[Shard], held_out: Iterable[Shard] = ()) -> Counter[str]:
+    """Counts for a new dictionary. A unit that is only held out counts 0, so that it can still be scored."""
+    counts: Counter[str] = Counter()
+    for weight, shards in ((1, training), (0, held_out)):
+        for shard in shards:
+            if shard.from_text:
+                refuse_stray_symbols(shard)
+            counts.update({symbol: count * weight for symbol, count in shard.dictionary.rows})
+    return counts
+
+
+def all_shards(splits: Iterable[Split]) -> list[Shard]:
+    return [shard for split in splits for shards in split.values() for shard in shards]
+
+
+def check_coverage(shard: Shard, dictionary: Dictionary, origin: str) -> None:
+    """Refuses a dictionary that knows under half of a shard's tokens, and reports any that it lacks."""
+    if shard.from_text:
+        counts = np.array([0] * len(SPECIALS) + [count for _, count in shard.dictionary.rows])
+    else:
+        spread = slice(None, None, max(1, len(shard.file.stored) // _SAMPLE_TOKENS))
+        counts = np.bincount(_checked_ids(shard, spread), minlength=len(shard.dictionary))
+        counts[EOS] = 0
+    lost = np.where(shard.dictionary.ids_in(dictionary) == UNK, counts, 0)
+    if not lost.any():
+        return
+    commonest = [index for index in np.argsort(-lost, kind="stable")[:5] if lost[index]]
+    examples = ", ".join(repr(shard.dictionary.symbols[index][:20]) for index in commonest)
+    share = lost.sum() / counts.sum()
+    message = f"{100 * share:.3g}% of the tokens of {shard.origin} are not in {origin}, such as {examples}."
+    if share > 0.5:
+        raise UserError(message)
+    log.warning("%s They are read as <unk>.", message)
+
+
+def _checked_ids(shard: Shard, positions: np.ndarray | slice) -> np.ndarray:
+    ids = shard.file.ids(positions)
+    if ids.size and not 0 <= ids.min() <= ids.max() < len(shard.dictionary):
+        raise UserError(
+            f"{shard.origin} has ids from {ids.min()} to {ids.max()}, but its dictionary has "
+            f"{len(shard.dictionary)} symbols: it was binarised with another one."
+        )
+    return ids
+
+
+class Corpus:
+    """A split's channels as one stream of frames, in the ids of the model's dictionaries."""
+
+    def __init__(self, split: Split, dictionaries: Mapping[str, Dictionary], dictionary_origin: str):
+        self._channels = []
+        for channel, shards in split.items():
+            for shard in shards:
+                check_coverage(shard, dictionaries[channel], dictionary_origin)
+            self._channels.append([(shard, shard.dictionary.ids_in(dictionaries[channel])) for shard in shards])
+        first = next(iter(split.values()))
+        self.name = str(first[0].origin)
+        self.sizes = np.concatenate([shard.file.sizes for shard in first])  # of lines, with their EOS
+        self._shard_starts = np.cumsum([0] + [len(shard.file.stored) for shard in first])
+
+    def take(self, positions: np.ndarray) -> np.ndarray:
+        """Stream positions [row, time] to ids [row, channel, time]."""
+        frames = np.empty((len(positions), len(self._channels), positions.shape[1]), np.int32)
+        sharded = len(self._shard_starts) > 2
+        owners = np.searchsorted(self._shard_starts, positions, "right") - 1 if sharded else np.zeros(1, int)
+        for index in np.flatnonzero(np.bincount(owners.ravel())):
+            inside = owners == index if sharded else ...
+            local = positions[inside] - self._shard_starts[index]
+            for channel, shards in enumerate(self._channels):
+                shard, table = shards[index]
+                frames[:, channel][inside] = table[_checked_ids(shard, local)]
+        return frames

@@ -1,0 +1,140 @@
+"""Dialogue data: from the options to blocks with their targets."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import pydantic
+
+from unitjax.data import corpus
+from unitjax.data.blocks import Blocks, BreakMode, ShortenMethod
+from unitjax.data.dictionary import SPECIALS, Dictionary
+from unitjax.data.simulator import simulated_corpus
+from unitjax.data.targets import run_targets
+from unitjax.errors import UserError
+from unitjax.options import Count, Natural, options
+
+log = logging.getLogger(__name__)
+
+
+@options
+class DataConfig:
+    path: str | None = None
+    """The data folder, or several with colons between them, used an epoch each. None is the simulated corpus."""
+    channels: tuple[str, ...] | None = None
+    """The channels to read; by default all in the folder."""
+    train_subset: str = "train"
+    """The split to train on."""
+    valid_subset: str | None = "valid"
+    """The split to validate on, from the first folder."""
+    dataset_impl: corpus.Format = "auto"
+    """Which files to read; auto takes text if it is there, and otherwise the indexed files."""
+    tokens_per_sample: Count = 1024
+    """Frames in a block."""
+    max_tokens: Count = 4096
+    """Frames in one pass, over all devices."""
+    sample_break_mode: BreakMode = "none"
+    """Cut anywhere (none), between lines (complete), within documents too (complete_doc), or at each line (eos)."""
+    shorten_method: ShortenMethod = "none"
+    """How to shorten lines that are longer than a block."""
+    shorten_data_split_list: tuple[str, ...] = ()
+    """The splits to shorten; by default all."""
+    add_bos_token: bool = False
+    """Put <s> in front of every block."""
+    output_dictionary_size: Annotated[int, pydantic.Field(gt=len(SPECIALS))] | None = None
+    """Predict only this many of the dictionary's first symbols; the others become <unk>."""
+    skip_invalid_size_inputs_valid_test: bool = False
+    """Skip and count validation blocks over the position limit, instead of refusing them."""
+    data_buffer_size: Natural = 4
+    """Batches to read ahead."""
+
+    @pydantic.field_validator("path", mode="before")
+    @classmethod
+    def _accept_paths(cls, path: object) -> object:
+        return str(path) if isinstance(path, Path) else path
+
+    def folders(self) -> list[Path]:
+        if self.path is None:
+            log.info("Using simulated conversations, not speech. Set data.path to use your own.")
+            return [simulated_corpus()]
+        if not self.path:
+            raise UserError("No data folder is named. Give one with --data, or in training with --config.data.path.")
+        if "://" in self.path:
+            raise UserError(f"Data is memory-mapped, so {self.path} must be copied or mounted to a local folder.")
+        return [Path(part).expanduser() for part in self.path.split(":")]
+
+    def find_channels(self, folder: Path) -> list[str]:
+        named = self.channels or corpus.dictionary_channels(folder) or corpus.file_channels(folder, self.train_subset)
+        return sorted(set(named))
+
+    def open(self, folder: Path, split: str, channels: Sequence[str]) -> corpus.Split:
+        found = corpus.open_split(folder, split, channels, self.dataset_impl)
+        if not found:
+            kind = "" if self.dataset_impl == "auto" else f" in the {self.dataset_impl} format"
+            raise UserError(f"{folder} has no {split}.{channels[0]}{kind}.")
+        return found
+
+    def blocks(self, frames: corpus.Corpus, split: str, seed: int, context: int = 0) -> Blocks:
+        shortened = not self.shorten_data_split_list or split in self.shorten_data_split_list
+        blocks = Blocks(
+            frames,
+            self.tokens_per_sample,
+            self.sample_break_mode,
+            add_bos=self.add_bos_token,
+            shorten=self.shorten_method if shortened else "none",
+            output_size=self.output_dictionary_size,
+            context=context,
+            seed=seed,
+        )
+        if frames.sizes.max(initial=0) <= 1:
+            raise UserError(f"{frames.name} holds no units.")
+        return blocks
+
+
+def new_dictionary(
+    folder: Path, channels: Sequence[str], training: Sequence[corpus.Split], held_out: corpus.Split
+) -> tuple[Dictionary, str]:
+    """One dictionary for all channels, which share the embeddings, and where it came from."""
+    paths = {channel: corpus.dictionary_path(folder, channel) for channel in channels}
+    given = {channel: path for channel, path in paths.items() if path.is_file()}
+    dictionaries = [Dictionary.load(path) for path in given.values()]
+
+    def without_dictionary(splits: Sequence[corpus.Split]) -> list[corpus.Shard]:
+        return [shard for split in splits for channel in split if channel not in given for shard in split[channel]]
+
+    if len(given) < len(channels):
+        counts = corpus.count_symbols(without_dictionary(training), without_dictionary([held_out]))
+        dictionaries.append(Dictionary.from_counts(counts))
+    return Dictionary.union(dictionaries), " or ".join(map(str, given.values())) or "the dictionary"
+
+
+def check_lengths(blocks: Blocks, limit: int, name: str, *, skip: bool) -> None:
+    """Refuses blocks over the position limit, or says how many will be skipped."""
+    too_long = int((blocks.lengths > limit).sum())
+    if not too_long:
+        return
+    problem = (
+        f"{too_long} of the {len(blocks.lengths)} blocks of {name} are over the model's limit of {limit} positions "
+        f"(the longest has {blocks.lengths.max()})."
+    )
+    if not skip or too_long == len(blocks.lengths):
+        skipping = "" if too_long == len(blocks.lengths) else ", or set skip_invalid_size_inputs_valid_test"
+        raise UserError(f"{problem} Use sample_break_mode=none with a tokens_per_sample that fits{skipping}.")
+    log.warning("%s They are skipped.", problem)
+
+
+@dataclasses.dataclass(frozen=True)
+class DialogueExamples:
+    """Blocks with their targets."""
+
+    blocks: Blocks
+    delayed: bool
+    cap: int | None
+
+    def read(self, indices: np.ndarray, width: int, epoch: int) -> dict[str, np.ndarray]:
+        source, target = self.blocks.read(indices, width, epoch)
+        overrun = self.blocks.overrun(indices, self.cap, epoch)
+        return {"source": source, **run_targets(target, overrun, delayed=self.delayed, cap=self.cap)}

@@ -1,0 +1,87 @@
+"""Grain datasets over batch plans. Element k is global batch k, so the step is the input's whole state."""
+
+import dataclasses
+import hashlib
+from collections.abc import Iterable, Sequence
+from typing import Protocol
+
+import grain
+import numpy as np
+
+from unitjax.data.plan import Batch, BatchPlan
+
+Arrays = dict[str, np.ndarray]
+
+
+class Examples(Protocol):
+    def read(self, indices: np.ndarray, width: int, epoch: int) -> Arrays:
+        """Arrays with a row for each index. A negative index gives a row that counts for nothing."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    examples: Examples
+    plan: BatchPlan
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """How a batch is dealt out over accumulation steps and devices."""
+
+    devices: int = 1
+    local: tuple[int, ...] = (0,)  # the devices that this host feeds
+    accumulation: int = 1
+
+    def local_rows(self, rows: int) -> np.ndarray:
+        """This host's row numbers, [pass, row]. Those from `rows` on only fill the shape."""
+        per_device = -(-rows // (self.accumulation * self.devices))
+        passes = -(-rows // (per_device * self.devices))
+        numbers = np.arange(passes * self.devices * per_device, dtype=np.int32)
+        return numbers.reshape(passes, self.devices, per_device)[:, self.local].reshape(passes, -1)
+
+
+def read_batch(examples: Examples, batch: Batch, layout: Layout, epoch: int = 0) -> Arrays:
+    """This host's part of a batch as [pass, row, ...], with each row's number in the whole batch as "row"."""
+    rows = layout.local_rows(batch.rows)
+    indices = np.append(batch.indices, -1)[np.minimum(rows.ravel(), len(batch.indices))]
+    arrays = examples.read(indices, batch.width, epoch)
+    return {name: array.reshape(rows.shape + array.shape[1:]) for name, array in arrays.items()} | {"row": rows}
+
+
+def locate(sources: Sequence[Source], step: int) -> tuple[Source, int, int]:
+    """The source, epoch and batch of a step. Sources take turns, an epoch each."""
+    bounds = np.cumsum([0] + [len(source.plan) for source in sources])
+    cycle, rest = divmod(step, int(bounds[-1]))
+    turn = int(np.searchsorted(bounds, rest, "right")) - 1
+    return sources[turn], cycle * len(sources) + turn, rest - int(bounds[turn])
+
+
+def fingerprint(sources: Sequence[Source]) -> str:
+    """Changes with the batch plan and with the examples' lengths, and with the content of a sample of them."""
+    digest = hashlib.sha256()
+    for source in sources:
+        digest.update(source.plan.fingerprint())
+        for index in np.unique(np.linspace(0, len(source.plan) - 1, 16, dtype=int)):
+            batch = source.plan.batch(index)
+            for _, array in sorted(source.examples.read(batch.indices[:4], batch.width, 0).items()):
+                digest.update(array.astype("<f4").data)
+    return digest.hexdigest()
+
+
+def training_batches(
+    sources: Sequence[Source], steps: range, layout: Layout, seed: int, prefetch: int = 4
+) -> Iterable[Arrays]:
+    def read(step: int) -> Arrays:
+        source, epoch, index = locate(sources, step)
+        return read_batch(source.examples, source.plan.batch(index, seed, epoch), layout, epoch)
+
+    return _prefetched(grain.MapDataset.range(steps.start, steps.stop).map(read), prefetch)
+
+
+def evaluation_batches(source: Source, layout: Layout, prefetch: int = 4) -> Iterable[Arrays]:
+    batches = grain.MapDataset.range(len(source.plan)).map(source.plan.batch)
+    return _prefetched(batches.map(lambda batch: read_batch(source.examples, batch, layout)), prefetch)
+
+
+def _prefetched(dataset: grain.MapDataset, prefetch: int) -> Iterable[Arrays]:
+    return dataset.to_iter_dataset(grain.ReadOptions(num_threads=min(prefetch, 1), prefetch_buffer_size=prefetch))

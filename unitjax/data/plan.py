@@ -1,0 +1,105 @@
+"""The batch plan: which examples share a batch, as a pure function of their lengths, the seed and the epoch."""
+
+import zlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from unitjax.errors import UserError
+
+
+class Batch(NamedTuple):
+    indices: np.ndarray  # of the examples; a bucket's last batch may have fewer than `rows`
+    rows: int
+    width: int
+
+
+class BatchPlan:
+    """Sorts examples into a few buckets of length, each with a fixed number of rows.
+
+    Rows times width is at most `max_tokens`. Examples longer than `max_length` are left out.
+    """
+
+    def __init__(
+        self,
+        lengths: np.ndarray,
+        max_tokens: int,
+        *,
+        max_rows: int | None = None,
+        max_length: int | None = None,
+        buckets: int = 8,
+    ):
+        longest = int(lengths.max(initial=1, where=True if max_length is None else lengths <= max_length))
+        if longest > max_tokens:
+            raise UserError(f"max_tokens is {max_tokens}, too few for one row of {longest} frames. Raise it.")
+        self._max_tokens, self._max_rows = max_tokens, max_rows or max_tokens
+        candidates = _candidate_widths(longest)
+        counts = np.bincount(np.searchsorted(candidates, lengths), minlength=len(candidates) + 1)
+        self.widths, self._counts = self._merge(candidates, counts[:-1], buckets)
+        self._bucket = np.searchsorted(self.widths, lengths).astype(np.uint8)
+        self._rows = np.minimum(self._capacity(self.widths), self._counts)
+
+        batches = -(-self._counts // self._rows)
+        self._ends = np.cumsum(self._counts)
+        self._batch_bucket = np.repeat(np.arange(len(batches)), batches)
+        within = np.arange(batches.sum()) - (np.cumsum(batches) - batches)[self._batch_bucket]
+        self._batch_start = (self._ends - self._counts)[self._batch_bucket] + within * self._rows[self._batch_bucket]
+        self._cached: tuple[object, np.ndarray, np.ndarray] | None = None
+
+    def __len__(self) -> int:
+        return len(self._batch_bucket)
+
+    def __iter__(self) -> Iterator[Batch]:
+        return (self.batch(index) for index in range(len(self)))
+
+    def batch(self, index: int, seed: int | None = None, epoch: int = 0) -> Batch:
+        """Batch `index` of an epoch. Without a seed, buckets go from short to long and keep the corpus order."""
+        examples, batches = self._order(seed, epoch)
+        bucket, start = self._batch_bucket[batches[index]], self._batch_start[batches[index]]
+        rows = int(self._rows[bucket])
+        return Batch(examples[start : min(start + rows, self._ends[bucket])], rows, int(self.widths[bucket]))
+
+    def fingerprint(self) -> bytes:
+        """Equal for plans that give the same batches."""
+        return np.array([*self.widths, *self._rows, *self._counts, zlib.crc32(self._bucket.data)], "<i8").tobytes()
+
+    def _order(self, seed: int | None, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+        cached = self._cached
+        if cached is None or cached[0] != (seed, epoch):
+            examples, batches = np.argsort(self._bucket, kind="stable"), np.arange(len(self))
+            if seed is not None:
+                random = np.random.default_rng([seed, epoch])
+                for members in np.split(examples, self._ends)[:-1]:
+                    random.shuffle(members)
+                random.shuffle(batches)
+            cached = self._cached = (seed, epoch), examples, batches
+        return cached[1:]
+
+    def _capacity(self, widths: np.ndarray) -> np.ndarray:
+        return np.minimum(self._max_tokens // widths, self._max_rows)
+
+    def _merge(self, widths: np.ndarray, counts: np.ndarray, buckets: int) -> tuple[np.ndarray, np.ndarray]:
+        """Moves buckets up into the next, cheapest first, until few are left and each fills a batch."""
+        widths, counts = widths[counts > 0], counts[counts > 0]
+        while len(widths) > 1:
+            movable = (counts < self._capacity(widths))[:-1] | (len(widths) > buckets)
+            if not movable.any():
+                break
+            cheapest = np.where(movable, counts[:-1] * np.diff(widths), np.inf).argmin()
+            counts[cheapest + 1] += counts[cheapest]
+            widths, counts = np.delete(widths, cheapest), np.delete(counts, cheapest)
+        return widths, counts
+
+
+def _candidate_widths(longest: int) -> np.ndarray:
+    """Multiples of 8 about a tenth apart, up to the longest example."""
+    steps = 8 * np.ceil(1.1 ** np.arange(210)).astype(np.int64)
+    return np.append(np.unique(steps[steps < longest]), longest)
+
+
+def round_up(size: int, unit: int = 1) -> int:
+    """The next of 1, 2, 3, 4, 6, 8, 12, ... times `unit`: few shapes to compile, and under half wasted."""
+    units = max(-(-size // unit), 1)
+    power = 1 << (units - 1).bit_length()
+    return unit * (3 * power // 4 if 4 * units <= 3 * power else power)

@@ -1,0 +1,1 @@
+"""Compiled decoding loops, which see a model only as a step function."""

@@ -1,0 +1,157 @@
+"""Runs the compiled loops over any number of prompts: in batches, on all devices, and in windows past the context."""
+
+import dataclasses
+import functools
+import logging
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from tqdm.auto import tqdm
+
+from unitjax.data.collate import Window, padded_batches, windows
+from unitjax.data.plan import round_up
+from unitjax.data.records import FREE
+from unitjax.decode import sampling
+from unitjax.decode.beam import beam_search
+from unitjax.decode.options import DecodeOptions
+from unitjax.decode.rules import Rules
+from unitjax.decode.state import Model, Prompts
+from unitjax.sharding import AcrossRows
+
+log = logging.getLogger(__name__)
+
+_SLOT_UNIT = 256
+_SHORT_PROMPT = 64
+_MOST_SHARING = 8  # samples in a row pay for each other's slots, which outweighs a shared prompt beyond this
+
+
+class Beams(NamedTuple):
+    frames: np.ndarray  # [beam, channel, time]
+    frame_scores: np.ndarray  # [beam, channel, time + 1]: the end symbol comes last
+    scores: np.ndarray
+
+
+@dataclasses.dataclass
+class _Job:
+    """One cache row's work. Its frames are filled in a window at a time."""
+
+    frames: np.ndarray  # [hypothesis, channel, time]
+    windows: list[Window]
+    salts: np.ndarray | None = None  # [hypothesis, time]
+
+
+class Decoder:
+    def __init__(self, bind: Callable[[Any], Model], rules: Rules, mesh: Mesh, context: int, max_tokens: int):
+        """`bind` makes the model, inside the compiled loop, from the `weights` that each call passes."""
+        self._rules, self._mesh, self._context, self._max_tokens = rules, mesh, context, max_tokens
+
+        def sample(batch: Any, weights: Any, rules: Rules, seed: Any, top_p: Any, **static: Any) -> Any:
+            prompts, salts = _prompts(batch), batch["salts"]
+            return sampling.sample(bind(weights), prompts, rules, jax.random.key(seed), salts, top_p=top_p, **static)
+
+        def search(batch: Any, weights: Any, rules: Rules, **static: Any) -> Any:
+            return beam_search(bind(weights), _prompts(batch), rules, **static)
+
+        self.sample_batch = AcrossRows(sample, mesh, static=("prefill", "top_k"))
+        self.search_batch = AcrossRows(search, mesh, static=("prefill", "beam"))
+
+    def sample(self, weights: Any, prompts: Sequence[np.ndarray], options: DecodeOptions) -> list[np.ndarray]:
+        """For each prompt [channel, time], its samples [sample, channel, time + frames]."""
+        count, drawn = options.samples or 1, Counter[bytes]()
+        jobs: list[list[_Job]] = []
+        for prompt in prompts:
+            given = np.pad(prompt, ((0, 0), (0, options.frames)), constant_values=FREE)
+            known, total = _known(given), given.shape[-1]
+            # A prompt that is listed again goes on to new draws.
+            draws = drawn[prompt.tobytes()] + np.arange(count)
+            drawn[prompt.tobytes()] += count
+            sharing = count if count <= _MOST_SHARING and total <= min(2 * known, self._context) else 1
+            spans = windows(total, self._context, known)
+            salts = _salts(given, draws).reshape(count // sharing, sharing, total)
+            jobs.append([_Job(np.repeat(given[None], sharing, 0), spans, rows) for rows in salts])
+
+        call = functools.partial(self.sample_batch, top_k=options.top_k)
+        shared = (weights, self._rules_for(options), options.seed, options.top_p)
+        every = [job for group in jobs for job in group]
+        for sharing in sorted({len(job.frames) for job in every}):
+            alike = [job for job in every if len(job.frames) == sharing]
+            for index, (start, new, end), frames in self._run(alike, call, shared, sampling.CHUNK, options):
+                alike[index].frames[..., new:end] = frames[..., new - start : end - start]
+        return [np.concatenate([job.frames for job in group]) for group in jobs]
+
+    def beam_search(self, weights: Any, prompts: Sequence[np.ndarray], options: DecodeOptions) -> list[Beams]:
+        """Past the context, each window goes on from the best beam of the one before."""
+        beam, jobs = options.beam or 1, []
+        for prompt in prompts:
+            given = np.pad(prompt, ((0, 0), (0, options.frames + 1)), constant_values=FREE)
+            given[:, -1] = self._rules.end
+            jobs.append(_Job(np.repeat(given[None], beam, 0), windows(given.shape[-1], self._context)))
+        frame_scores = [np.zeros(job.frames.shape, np.float32) for job in jobs]
+        exists = {}
+
+        call, shared = functools.partial(self.search_batch, beam=beam), (weights, self._rules_for(options))
+        for index, (start, new, end), (frames, scores, exists[index]) in self._run(jobs, call, shared, 1, options):
+            for whole, part in ((jobs[index].frames, frames), (frame_scores[index], scores)):
+                kept = part if end == whole.shape[-1] else part[:1]
+                whole[..., new:end] = kept[..., new - start : end - start]
+
+        results = []
+        for index, job in enumerate(jobs):
+            frames, scores = job.frames[exists[index]], frame_scores[index][exists[index]]
+            divisor = 1 if options.unnormalized else frames.shape[-1] ** options.lenpen
+            results.append(Beams(frames[..., :-1], scores, scores.sum((1, 2), dtype=np.float64) / divisor))
+        return results
+
+    def _rules_for(self, options: DecodeOptions) -> Rules:
+        return dataclasses.replace(
+            self._rules,
+            duration_temperature=options.duration_temperature,
+            no_repeat_ngram_size=options.no_repeat_ngram_size,
+        )
+
+    def _run(
+        self, jobs: list[_Job], call: Callable[..., Any], shared: tuple, chunk: int, options: DecodeOptions
+    ) -> Any:
+        """Yields each job's index, window and result. The caller stores a result before the next window is cut."""
+        if any(window.start for job in jobs for window in job.windows):
+            log.info("Past its context of %d frames, the model reads a sliding window.", self._context)
+        work = sum(len(job.windows) for job in jobs)
+        with tqdm(total=work, unit="window", delay=5, disable=None, leave=False) as progress:
+            for turn in range(max((len(job.windows) for job in jobs), default=0)):
+                due = [index for index, job in enumerate(jobs) if turn < len(job.windows)]
+                rows = [_row(jobs[index], jobs[index].windows[turn]) for index in due]
+                slots = [row["known"] + len(jobs[0].frames) * (row["total"] - row["known"] + chunk) for row in rows]
+                budget = options.max_tokens or self._max_tokens
+                for members, batch in padded_batches(rows, slots, budget, self._mesh.size, _SLOT_UNIT):
+                    known = int(batch["known"].max())
+                    prefill = _SHORT_PROMPT if known <= _SHORT_PROMPT else round_up(known, _SLOT_UNIT)
+                    results = call(batch, *shared, prefill=prefill)
+                    for row, member in enumerate(members):
+                        index = due[member]
+                        yield (index, jobs[index].windows[turn], jax.tree.map(lambda x, row=row: x[row], results))
+                    progress.update(len(members))
+
+
+def _prompts(batch: dict[str, Any]) -> Prompts:
+    return Prompts(batch["given"], batch["known"], batch["total"])
+
+
+def _row(job: _Job, window: Window) -> dict[str, Any]:
+    given = job.frames[0, :, window.start : window.end]
+    row = {"given": given, "known": np.int32(_known(given)), "total": np.int32(given.shape[-1])}
+    return row if job.salts is None else row | {"salts": job.salts[:, window.start : window.end]}
+
+
+def _known(given: np.ndarray) -> int:
+    return int(np.append((given == FREE).any(0), True).argmax())
+
+
+def _salts(given: np.ndarray, draws: np.ndarray) -> np.ndarray:
+    """A number for each draw and frame that depends on nothing but the draw and what is given up to that frame."""
+    factors = np.random.RandomState(0).randint(2**32, size=given.T.shape, dtype=np.uint32) | 1
+    history = np.cumsum((factors * (given.T + 2).astype(np.uint32)).sum(1, dtype=np.uint32), dtype=np.uint32)
+    return history + draws.astype(np.uint32)[:, None] * np.uint32(0x9E3779B9)

@@ -1,0 +1,132 @@
+"""What sampling and beam search share: reading the prompt, and feeding the model a chunk of frames.
+
+Axes: B rows, K hypotheses of a row, C channels, T frames, W a chunk's positions, S cache slots, V units.
+A row has as many slots as `given` has frames.
+"""
+
+import functools
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from unitjax.decode.rules import Holds, Rules, repeats_ngram, restrict, track_holds
+
+
+class Prediction(NamedTuple):
+    log_probs: Array  # [B, C, position, V]
+    durations: Array | None  # [B, C, position]
+
+
+class Model(Protocol):
+    def prefill(self, tokens: Array, slots: int) -> tuple[Prediction, Any]:
+        """Reads tokens [B, C, position] into the first slots of a new cache."""
+
+    def step(self, tokens: Array, positions: Array, cache: Any, write: Array, visible: Array) -> tuple[Prediction, Any]:
+        """Reads tokens [B, C, n] into the slots `write` [B, n]; each attends to its `visible` [B, n, S]."""
+
+
+class Prompts(NamedTuple):
+    given: Array  # [B, C, T]; negative where the model chooses
+    known: Array  # [B]: how many frames at the start are given on every channel
+    total: Array  # [B]: frames to end with
+
+
+class Hypotheses(NamedTuple):
+    frames: Array  # [B, K, C, T]
+    length: Array  # [B, K]: frames decided; the last of them has not been read yet
+    holds: Holds  # [B, K, C, 1]
+    visible: Array  # [B, K, S]: the slots that hold its past
+
+
+class Chunk(NamedTuple):
+    """The model's answer at W positions, of which the caller keeps some."""
+
+    scores: Array  # [B, K, C, W, V], with the rules applied
+    holds: Holds  # [B, K, C, 1 + W]
+    slots: Array  # [B, K, W]
+
+
+def frames_at(frames: Array, times: Array, start: int) -> Array:
+    """Frames [..., C, T] at `times` [..., W], and the start symbol before time 0."""
+    times = times[..., None, :]
+    return jnp.where(times < 0, start, jnp.take_along_axis(frames, jnp.maximum(times, 0), -1, mode="clip"))
+
+
+def read_prompts(
+    model: Model, prompts: Prompts, rules: Rules, hypotheses: int, width: int
+) -> tuple[Hypotheses, Array, Any]:
+    """Prefills `width` positions in one pass. Also returns the known frames' log-probabilities [B, C, T]."""
+    rows, channels, slots = prompts.given.shape
+    frames = jnp.maximum(prompts.given, 0)
+    inputs = jnp.pad(frames[..., :width], ((0, 0), (0, 0), (2, 0)), constant_values=rules.start)
+    prediction, cache = model.prefill(inputs[..., 1:-1], slots)
+
+    nothing = jnp.zeros((rows, channels, 1), jnp.int32)
+    starts_run = inputs[..., 1:-1] != inputs[..., :-2]
+    holds = track_holds(Holds(nothing, nothing), starts_run, prediction.durations, jnp.arange(width), rules)
+    known = jnp.arange(slots) < prompts.known[:, None]
+    scores = jnp.take_along_axis(prediction.log_probs, frames[..., :width, None], -1)[..., 0]
+    scores = jnp.where(known[:, None], jnp.pad(scores, ((0, 0), (0, 0), (0, slots - width))), 0)
+    one = Hypotheses(frames, prompts.known, holds.after(prompts.known), known)
+    return jax.tree.map(lambda x: jnp.repeat(x[:, None], hypotheses, 1), one), scores, cache
+
+
+def read_chunk(
+    model: Model, prompts: Prompts, rules: Rules, state: Hypotheses, cache: Any, width: int
+) -> tuple[Chunk, Any]:
+    """Feeds each hypothesis its last decided frame and the `width` - 1 frames that stand after it."""
+    rows, hypotheses, channels, slots = state.frames.shape
+    positions = state.length[..., None] + jnp.arange(width)
+    inputs = frames_at(state.frames, positions - 1, rules.start)
+
+    # The lowest slots that no hypothesis sees: those of dropped beams and wrong guesses are used again.
+    unused = ~state.visible.any(1)
+    write = lax.top_k(jnp.where(unused, -jnp.arange(slots, dtype=jnp.float32), -jnp.inf), hypotheses * width)[1]
+    own = write.reshape(rows, hypotheses, width)
+    visible = jnp.stack([_with_slots(state.visible, own[..., : i + 1]) for i in range(width)], 2)
+    prediction, cache = model.step(
+        inputs.swapaxes(1, 2).reshape(rows, channels, -1),
+        positions.reshape(rows, -1),
+        cache,
+        write,
+        visible.reshape(rows, -1, slots),
+    )
+    log_probs, durations = jax.tree.map(
+        lambda x: x.reshape(rows, channels, hypotheses, width, *x.shape[3:]).swapaxes(1, 2), prediction
+    )
+
+    starts_run = inputs != frames_at(state.frames, positions - 2, rules.start)
+    holds = track_holds(state.holds, starts_run, durations, positions, rules)
+    held = jnp.where(positions[:, :, None] < holds.until[..., 1:], inputs, -1)
+    given = frames_at(prompts.given[:, None], positions, rules.start)
+    allowed = rules.allowed[:, None]
+    if rules.no_repeat_ngram_size:
+        repeats = functools.partial(repeats_ngram, size=rules.no_repeat_ngram_size, vocabulary=allowed.shape[-1])
+        allowed &= ~jnp.vectorize(repeats, signature="(t),()->(v)")(state.frames[..., None, :], positions[:, :, None])
+    return Chunk(restrict(log_probs, allowed, jnp.where(given >= 0, given, held)), holds, own), cache
+
+
+def advance(state: Hypotheses, chunk: Chunk, chosen: Array, count: Array, total: Array) -> Hypotheses:
+    """Keeps the first `count` [B, K] of a chunk's positions, whose frames are `chosen` [B, K, C, W]."""
+    kept = jnp.arange(chosen.shape[-1]) < count[..., None]
+    length = state.length + count
+    visible = _with_slots(state.visible, jnp.where(kept, chunk.slots, -1))
+    unfinished = length < total[:, None]  # a finished hypothesis gives its slots up, and costs no more attention
+    frames = write_frames(state.frames, chosen, state.length)
+    return Hypotheses(frames, length, chunk.holds.after(count), visible & unfinished[..., None])
+
+
+def write_frames(frames: Array, new: Array, start: Array) -> Array:
+    """Puts `new` [B, K, C, W] into `frames` from time `start` [B, K] on."""
+    offset = jnp.arange(frames.shape[-1]) - start[..., None, None]
+    for index in range(new.shape[-1]):
+        frames = jnp.where(offset == index, new[..., index, None], frames)
+    return frames
+
+
+def _with_slots(visible: Array, slots: Array) -> Array:
+    for index in range(slots.shape[-1]):
+        visible |= jnp.arange(visible.shape[-1]) == slots[..., index, None]
+    return visible

@@ -1,0 +1,1 @@
+"""Flax NNX modules and losses: arrays in, arrays out."""

@@ -1,0 +1,45 @@
+"""A model as a flat dict of named arrays, which is what optimizers, checkpoints and compiled calls handle."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, TypeVar
+
+import jax
+from flax import nnx
+
+from unitjax.errors import UserError
+
+Model = TypeVar("Model", bound=nnx.Module)
+Params = dict[str, Any]
+
+
+def parameters(model: nnx.Module) -> Params:
+    leaves = nnx.to_flat_state(nnx.state(model, nnx.Param))
+    return {".".join(map(str, path)): variable.get_value() for path, variable in leaves}
+
+
+class Blueprint(Generic[Model]):
+    """A model's structure and the shapes of its parameters, with no memory behind them."""
+
+    def __init__(self, build: Callable[[nnx.Rngs], Model]):
+        self._build = build
+        abstract = nnx.eval_shape(lambda: build(nnx.Rngs(0)))
+        self.shapes = parameters(abstract)
+        self._graph, state = nnx.split(abstract)
+        self._structure = jax.tree.structure(state)
+
+    def initialize(self, key: jax.Array) -> Params:
+        return parameters(self._build(nnx.Rngs(key)))
+
+    def bind(self, params: Params) -> Model:
+        return nnx.merge(self._graph, self._structure.unflatten([params[name] for name in self.shapes]))
+
+    def check(self, params: Mapping[str, Any], origin: object) -> None:
+        for name in sorted({*self.shapes, *params}):
+            needed, found = (str(side[name].shape) if name in side else "absent" for side in (self.shapes, params))
+            if needed != found:
+                raise UserError(f"{origin} does not fit the model: {name} is {found} there and {needed} here.")
+
+
+def for_inference(params: Params, dtype: Any) -> Params:
+    """Rounds the linear layers' weights once, instead of at every use."""
+    return {name: value.astype(dtype) if name.endswith(".weight") else value for name, value in params.items()}

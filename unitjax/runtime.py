@@ -1,0 +1,58 @@
+"""What this machine is good at, and the settings of JAX that follow from it."""
+
+import functools
+from pathlib import Path
+from typing import get_args
+
+import jax
+import jax.numpy as jnp
+
+from unitjax.errors import UserError, suggestion
+from unitjax.files import cache_folder
+from unitjax.models.numerics import Numerics
+from unitjax.options import Kernel, Precision
+
+_COMPILE_CACHE_BYTES = 2**32
+_CPU_WORKING_BYTES = 2**30
+
+
+def choose_numerics(precision: Precision = "auto", kernel: Kernel = "auto") -> Numerics:
+    for name, value, choices in (("precision", precision, Precision), ("attention_kernel", kernel, Kernel)):
+        if value not in get_args(choices):
+            raise UserError(f"{name} cannot be {value!r}. {suggestion(str(value), get_args(choices))}")
+    platform = jax.default_backend()
+    if kernel == "cudnn" and not _has_cudnn_attention():
+        raise UserError("The cudnn attention kernel needs an NVIDIA GPU of the Ampere generation or later.")
+    if kernel == "auto" and platform == "gpu" and not _has_cudnn_attention():
+        kernel = "blockwise"
+    if precision == "auto":
+        precision = "bfloat16" if _bfloat16_is_faster() else "float32"
+    return Numerics(jnp.dtype(precision), kernel, platform)
+
+
+def _has_cudnn_attention() -> bool:
+    device = jax.local_devices()[0]
+    return "cuda" in device.client.platform_version.lower() and float(device.compute_capability) >= 8
+
+
+def _bfloat16_is_faster() -> bool:
+    if jax.default_backend() == "cpu":
+        description = Path("/proc/cpuinfo")
+        return description.exists() and "avx512_bf16" in description.read_text(encoding="utf-8")
+    return jax.default_backend() == "tpu" or _has_cudnn_attention()
+
+
+def working_bytes() -> int:
+    """How much memory a batch of inference may fill, over all devices."""
+    if jax.default_backend() == "cpu":
+        return _CPU_WORKING_BYTES
+    return jax.local_devices()[0].memory_stats()["bytes_limit"] // 6 * jax.device_count()
+
+
+@functools.cache
+def use_compile_cache() -> None:
+    """Keeps compiled programs between runs, unless JAX's cache was already set up or turned off."""
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
+        jax.config.update("jax_compilation_cache_max_size", _COMPILE_CACHE_BYTES)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)

@@ -1,0 +1,209 @@
+"""dGSLM: joins the dialogue data, model and loss for training. `dialogue_model` is what users then load."""
+
+import dataclasses
+import json
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import jax
+
+from unitjax import runtime, tasks
+from unitjax.data import corpus
+from unitjax.data.dialogue import DataConfig, DialogueExamples, check_lengths, new_dictionary
+from unitjax.data.dictionary import Dictionary
+from unitjax.data.pipeline import Source
+from unitjax.data.plan import BatchPlan
+from unitjax.data.records import Codec, opening_frames
+from unitjax.errors import UserError
+from unitjax.interop import speech_dlm
+from unitjax.interop.fairseq import FairseqCheckpoint
+from unitjax.models.dialogue import DialogueTransformer, ModelConfig, Sizes
+from unitjax.models.dialogue_loss import DialogueLoss, LossConfig, Stats
+from unitjax.models.dropout import Noise
+from unitjax.models.numerics import Numerics
+from unitjax.models.parameters import Blueprint, Params
+from unitjax.options import options
+from unitjax.recipes import override
+from unitjax.training import loop
+from unitjax.training.checkpoints import Checkpoint
+from unitjax.training.loop import TrainConfig
+from unitjax.training.optimizer import OptimizerConfig
+from unitjax.training.run import Run, as_json
+
+log = logging.getLogger(__name__)
+
+_NOT_ARCHITECTURE = {"dropout", "attention_dropout", "activation_dropout", "checkpoint_activations"}
+_MAY_CHANGE = (
+    loop.MAY_CHANGE
+    | {f"model.{name}" for name in _NOT_ARCHITECTURE}
+    | {f"data.{name}" for name in ("path", "max_tokens", "dataset_impl", "data_buffer_size")}
+)
+
+
+@options
+class Config:
+    task: ClassVar[str] = "dialogue"
+
+    data: DataConfig = dataclasses.field(default_factory=DataConfig)
+    model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
+    loss: LossConfig = dataclasses.field(default_factory=LossConfig)
+    optimizer: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)
+    train: TrainConfig = dataclasses.field(default_factory=TrainConfig)
+
+
+class Dialogue:
+    """A config and its dictionaries, made into a model and an objective."""
+
+    def __init__(self, config: Config, dictionaries: Mapping[str, Dictionary], numerics: Numerics):
+        self.config, self.dictionaries, self.channels = config, dict(dictionaries), list(dictionaries)
+        weights = config.loss.channel_weights
+        if weights is not None and len(weights) != len(self.channels):
+            raise UserError(f"loss.channel_weights needs one weight for each of {', '.join(self.channels)}.")
+        self.criterion = DialogueLoss(config.loss, self.channels)
+        self.counts, self.loss, self.metrics = (self.criterion.counts, self.criterion.objective, self.criterion.metrics)
+
+        vocabulary = len(self.dictionaries[self.channels[0]])
+        self.predicted = min(config.data.output_dictionary_size or vocabulary, vocabulary)
+        self.context = config.model.max_target_positions or config.data.tokens_per_sample + config.data.add_bos_token
+        outputs = vocabulary if config.model.share_decoder_input_output_embed else self.predicted
+        sizes = Sizes(vocabulary, outputs, self.context, self.criterion.heads, config.loss.duration_prediction)
+        self.blueprint = Blueprint(lambda rngs: DialogueTransformer(config.model, sizes, numerics, rngs))
+
+    @classmethod
+    def restore(cls, checkpoint: Checkpoint, numerics: Numerics) -> "Dialogue":
+        dialogue = cls(Config(**checkpoint.manifest["config"]), _dictionaries(checkpoint.manifest), numerics)
+        dialogue.blueprint.check(checkpoint.params, checkpoint.origin)
+        return dialogue
+
+    def sums(self, params: Params, batch: Any, noise: Noise | None) -> Stats:
+        model = self.blueprint.bind(params)
+        return self.criterion.sums(model.predict(model(batch["source"], noise=noise)[0]), batch)
+
+    def source(
+        self, data: DataConfig, frames: corpus.Corpus, split: str, max_tokens: int, *, skip: bool, context: int = 0
+    ) -> Source:
+        blocks = data.blocks(frames, split, self.config.train.seed, context)
+        check_lengths(blocks, self.context, frames.name, skip=skip)
+        examples = DialogueExamples(
+            blocks, self.config.loss.delayed_duration_target, self.config.loss.max_target_durations
+        )
+        return Source(examples, BatchPlan(blocks.lengths, max_tokens, max_length=self.context))
+
+
+def train(config: Config, workdir: str | os.PathLike[str]) -> loop.Outcome:
+    data, numerics = (config.data, runtime.choose_numerics(config.train.precision, config.train.attention_kernel))
+    folders = data.folders()
+    channels = data.find_channels(folders[0])
+    training = [data.open(folder, data.train_subset, channels) for folder in folders]
+    validation = _open_validation(data, folders[0], channels)
+    log.info("Channels: %s", ", ".join(channels))
+
+    with Run(workdir) as run:
+        run.check_config(config, _MAY_CHANGE)
+        parent = None
+        if run.saved:
+            dictionaries, origin = _dictionaries(run.saved), f"the dictionary of {run.path}"
+            if list(dictionaries) != channels:
+                run.refuse(f"it was trained on the channels {', '.join(dictionaries)}")
+        elif config.train.finetune_from_model:
+            parent = tasks.read_checkpoint(config.train.finetune_from_model, folders[0])
+            dictionaries, origin = (
+                dict.fromkeys(channels, _inherit(parent, config)),
+                f"the dictionary of {parent.origin}",
+            )
+        else:
+            dictionary, origin = new_dictionary(folders[0], channels, training, validation)
+            dictionaries = dict.fromkeys(channels, dictionary)
+        dialogue = Dialogue(config, dictionaries, numerics)
+        if parent:
+            dialogue.blueprint.check(parent.params, parent.origin)
+
+        update_frames = data.max_tokens * config.train.update_freq
+        corpora = [corpus.Corpus(split, dictionaries, origin) for split in training]
+        sources = [dialogue.source(data, frames, data.train_subset, update_frames, skip=True) for frames in corpora]
+        valid_source = None
+        if validation and data.valid_subset:
+            corpora.insert(0, corpus.Corpus(validation, dictionaries, origin))
+            budget, skip = max(data.max_tokens, dialogue.context), data.skip_invalid_size_inputs_valid_test
+            valid_source = dialogue.source(data, corpora[0], data.valid_subset, budget, skip=skip)
+        if jax.process_index() == 0:
+            prompts = map(Codec(dictionaries).decode, opening_frames(corpora[0], min(dialogue.context // 2, 250)))
+            (run.path / "prompts.jsonl").write_text("".join(json.dumps(prompt) + "\n" for prompt in prompts))
+
+        job = loop.Job(
+            blueprint=dialogue.blueprint,
+            objective=dialogue,
+            training=sources,
+            validation=valid_source,
+            manifest=_manifest(config, dictionaries),
+            initial_params=parent.params if parent else None,
+            prefetch=data.data_buffer_size,
+        )
+        return loop.fit(job, run, config.train, config.optimizer)
+
+
+def from_fairseq(checkpoint: FairseqCheckpoint, data: Path | None) -> Checkpoint:
+    settings = speech_dlm.read_config(checkpoint)
+    dictionaries = speech_dlm.read_dictionaries(checkpoint, settings["data"]["channels"], data)
+    try:
+        config = Config(**settings)  # type: ignore[arg-type]
+    except UserError as error:
+        raise UserError(f"{checkpoint.path}: {error}") from None
+    params = speech_dlm.read_params(checkpoint, tied=config.model.share_decoder_input_output_embed)
+    return Checkpoint(str(checkpoint.path), _manifest(config, dictionaries), params)
+
+
+def for_sharing(checkpoint: Checkpoint) -> Checkpoint:
+    """Checks that the weights fit the config, and takes the author's paths out of it."""
+    dialogue = Dialogue.restore(checkpoint, Numerics())
+    config = override(dialogue.config, {"train.finetune_from_model": None})
+    if config.data.path is not None:
+        config = override(config, {"data.path": ""})
+    return dataclasses.replace(checkpoint, manifest=_manifest(config, dialogue.dictionaries))
+
+
+def _open_validation(data: DataConfig, folder: Path, channels: Sequence[str]) -> corpus.Split:
+    if data.valid_subset is None:
+        return {}
+    if data.valid_subset != DataConfig.valid_subset:
+        return data.open(folder, data.valid_subset, channels)
+    split = corpus.open_split(folder, data.valid_subset, channels, data.dataset_impl)
+    if not split:
+        log.warning("%s has no valid split: nothing will be validated, and no checkpoint kept as the best.", folder)
+    return split
+
+
+def _inherit(parent: Checkpoint, config: Config) -> Dictionary:
+    """The dictionary of a model to fine-tune, once the config is known to describe that model."""
+    theirs, ours = (
+        as_json(model)
+        | {"decoder_cross_layers": model.cross_layers}
+        | {"decoder_input_dim": model.input_width, "decoder_output_dim": model.output_width}
+        for model in (ModelConfig(**parent.manifest["config"]["model"]), config.model)
+    )
+    free = _NOT_ARCHITECTURE | {"max_target_positions"}
+    if flags := [
+        f"--config.model.{name}={value}" for name, value in theirs.items() if name not in free and value != ours[name]
+    ]:
+        raise UserError(f"{parent.origin} is another architecture. To start from it, add: {' '.join(flags)}")
+    first, *others = _dictionaries(parent.manifest).values()
+    if any(other != first for other in others):
+        raise UserError(
+            f"The channels of {parent.origin} have different dictionaries, so one embedding means two units."
+        )
+    return first
+
+
+def _manifest(config: Config, dictionaries: Mapping[str, Dictionary]) -> dict[str, Any]:
+    texts = {channel: dictionary.text() for channel, dictionary in dictionaries.items()}
+    return {"task": config.task, "config": as_json(config), "assets": {"dictionaries": texts}}
+
+
+def _dictionaries(manifest: Mapping[str, Any]) -> dict[str, Dictionary]:
+    texts = sorted(manifest["assets"]["dictionaries"].items())
+    return {
+        channel: Dictionary.parse(text.split("\n"), f"the checkpoint's {channel} dictionary") for channel, text in texts
+    }

@@ -1,0 +1,252 @@
+"""A trained dialogue model as `unitjax.load` returns it: strings of units in, strings and scores out."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from unitjax import runtime
+from unitjax.data.collate import padded_batches, windows
+from unitjax.data.corpus import Corpus
+from unitjax.data.dictionary import BOS, EOS, PAD, UNK
+from unitjax.data.records import Codec, Record
+from unitjax.data.targets import run_targets
+from unitjax.decode.decoder import Decoder
+from unitjax.decode.options import DecodeOptions
+from unitjax.decode.rules import Rules
+from unitjax.errors import UserError
+from unitjax.models.ensemble import Ensemble
+from unitjax.models.numerics import Numerics
+from unitjax.models.parameters import Params, for_inference
+from unitjax.sharding import AcrossRows, device_mesh, place
+from unitjax.tasks.dialogue import Dialogue
+from unitjax.training.checkpoints import Checkpoint
+from unitjax.training.step import Evaluator, add_up
+
+_PASS_UNIT = 64
+_PASS_FRAMES = {"cpu": 1024, "gpu": 16384, "tpu": 16384}  # for each device, in a pass that keeps no cache
+
+
+@dataclasses.dataclass(frozen=True)
+class Hypothesis:
+    units: dict[str, str]
+    score: float
+    frame_scores: dict[str, list[float]] = dataclasses.field(repr=False)
+    """Each frame's log-probability, and last that of the end symbol."""
+
+
+class DialogueModel:
+    """Continues, scores and probes dialogues. A dialogue is a dict with a string of units for each channel."""
+
+    def __init__(self, checkpoints: Sequence[Checkpoint], numerics: Numerics):
+        self._members = [Dialogue.restore(checkpoint, numerics) for checkpoint in checkpoints]
+        _check_compatible(self._members, checkpoints)
+        first = self._task = max(self._members, key=lambda member: member.config.loss.duration_prediction)
+        self.config, self.channels, self.dictionaries = first.config, first.channels, first.dictionaries
+        self.context = min(member.context for member in self._members)
+        self._origin, self._numerics, self._codec = checkpoints[0].origin, numerics, Codec(first.dictionaries)
+        self._mesh = device_mesh()
+        self._params = place([for_inference(each.params, numerics.dtype) for each in checkpoints], self._mesh)
+
+        allowed = np.array([dictionary.units() for dictionary in first.dictionaries.values()])
+        allowed[:, first.predicted :] = False
+        start = BOS if self.config.data.add_bos_token else EOS
+        rules = Rules(allowed, start=start, end=EOS, delayed=self.config.loss.delayed_duration_target)
+        slots = runtime.working_bytes() // sum(self._bytes_per_slot(member) for member in self._members)
+        self.decoder = Decoder(lambda weights: self._ensemble(*weights), rules, self._mesh, self.context, slots)
+        self._score_batch = AcrossRows(self._statistics, self._mesh)
+        self._feature_batch = AcrossRows(self._states, self._mesh, static=("depth",))
+        self._evaluator = Evaluator(_EnsembleObjective(first, self._ensemble), self._mesh)
+
+    def __repr__(self) -> str:
+        return f"DialogueModel({self._origin!r}, channels={self.channels}, context={self.context})"
+
+    def sample(self, prompts: Sequence[Record], **options: Any) -> list[Any]:
+        """Each prompt with `frames` new frames: a dict of strings or, with `samples=N`, a list of N of them.
+
+        A `<unk>` in a prompt is a frame to fill. The options are those of `DecodeOptions`.
+        """
+        settings = DecodeOptions(**options)
+        if settings.beam:
+            raise UserError("beam applies only to beam_search. For several samples of a prompt, use samples.")
+        results = self._sample(self._encode(prompts, allow_free=True), settings)
+        return results if settings.samples else [only for (only,) in results]
+
+    def beam_search(self, prompts: Sequence[Record], beam: int = 5, **options: Any) -> list[list[Hypothesis]]:
+        """For each prompt, up to `beam` hypotheses, best first."""
+        return self._search(self._encode(prompts, allow_free=True), DecodeOptions(beam=beam, **options))
+
+    def generate(
+        self, records: Sequence[tuple[str, Record]], options: DecodeOptions, nbest: int | None
+    ) -> Iterator[Record]:
+        """The output lines for the records of a file, each given with its place there."""
+        prompts = [self._codec.encode(record, place, allow_free=True) for place, record in records]
+        if options.beam:
+            for (_, record), best in zip(records, self._search(prompts, options), strict=True):
+                for rank, hypothesis in enumerate(best[: nbest or 1]):
+                    yield {**record, **hypothesis.units, **({"rank": rank, "score": hypothesis.score} if nbest else {})}
+        else:
+            for (_, record), samples in zip(records, self._sample(prompts, options), strict=True):
+                for number, units in enumerate(samples):
+                    yield {**record, **units, **({"sample": number} if options.samples else {})}
+
+    def score(self, dialogues: Sequence[Record]) -> list[dict[str, Any]]:
+        """For each dialogue, `evaluate`'s metrics, "log_probability", and "frame_log_probabilities" by channel."""
+        reports = []
+        for pieces in self._in_windows(dialogues, self._score_batch):
+            sums, counts = add_up(result[:2] for result, _ in pieces)
+            frames = np.concatenate([result[2][:, new] for result, new in pieces], -1)
+            report = self._task.metrics(sums, counts)
+            report["log_probability"] = float(frames.sum(dtype=np.float64))
+            reports.append(report | {"frame_log_probabilities": self._by_channel(frames.tolist())})
+        return reports
+
+    def features(self, dialogues: Sequence[Record], layer: int | None = None) -> list[dict[str, np.ndarray]]:
+        """For each dialogue and channel, the state [time, width] that each frame has after `layer` layers.
+
+        Layer 0 is the embeddings, and the default is the last layer, before the final norm.
+        """
+        layers = self.config.model.decoder_layers
+        if len(self._members) > 1:
+            raise UserError("An ensemble has no features of its own: load one model.")
+        if layer is not None and layer not in range(layers + 1):
+            raise UserError(f"layer must be from 0 to {layers}.")
+        compute = functools.partial(self._feature_batch, depth=layer)
+        return [
+            self._by_channel(np.concatenate([states[:, new] for states, new in pieces], 1)[:, 1:])
+            for pieces in self._in_windows(dialogues, compute, read_last=True)
+        ]
+
+    def evaluate(
+        self,
+        data: str | Path | None = None,
+        split: str = "valid",
+        *,
+        context_window: int = 0,
+        max_tokens: int | None = None,
+        **overrides: Any,
+    ) -> dict[str, Any]:
+        """Metrics over a split of a data folder, by default the one trained on. `overrides` are data options."""
+        config = dataclasses.replace(self.config.data, **({"path": str(data), "dataset_impl": "auto"} if data else {}))
+        config = dataclasses.replace(config, **overrides)
+        if context_window:
+            room = self.context - config.add_bos_token - context_window
+            if room < 1 or context_window < 0:
+                raise UserError(f"context_window must leave room within the model's {self.context} positions.")
+            config = dataclasses.replace(config, tokens_per_sample=min(config.tokens_per_sample, room))
+        shards = config.open(config.folders()[0], split, self.channels)
+        frames = Corpus(shards, self.dictionaries, f"the dictionary of {self._origin}")
+        budget = max_tokens or max(self._pass_frames(), self.context * self._mesh.size)
+        skip = config.skip_invalid_size_inputs_valid_test
+        source = self._task.source(config, frames, split, budget, skip=skip, context=context_window)
+        return self._evaluator(self._params, source)
+
+    def _sample(self, prompts: Sequence[np.ndarray], options: DecodeOptions) -> list[list[dict[str, str]]]:
+        results = self.decoder.sample(self._weights(options), prompts, options)
+        return [[self._codec.decode(frames) for frames in samples] for samples in results]
+
+    def _search(self, prompts: Sequence[np.ndarray], options: DecodeOptions) -> list[list[Hypothesis]]:
+        return [
+            [
+                Hypothesis(self._codec.decode(frames), float(score), self._by_channel(frame_scores.tolist()))
+                for frames, frame_scores, score in zip(*beams, strict=True)
+            ]
+            for beams in self.decoder.beam_search(self._weights(options), prompts, options)
+        ]
+
+    def _weights(self, options: DecodeOptions) -> tuple[list[Params], np.ndarray]:
+        temperature: Any = options.temperature
+        if isinstance(temperature, Mapping):
+            temperature = (
+                [temperature[name] for name in self.channels] if set(temperature) == set(self.channels) else []
+            )
+        if np.size(temperature) not in (1, len(self.channels)):
+            raise UserError(f"temperature needs one value, or one for each of {', '.join(self.channels)}.")
+        return self._params, np.broadcast_to(np.float32(temperature), len(self.channels))
+
+    def _encode(self, records: Sequence[Record], *, allow_free: bool) -> list[np.ndarray]:
+        if isinstance(records, Mapping | str):
+            raise UserError("Pass a list of dialogues, also for a single one.")
+        return [self._codec.encode(each, f"Dialogue {n}", allow_free=allow_free) for n, each in enumerate(records, 1)]
+
+    def _in_windows(self, dialogues: Sequence[Record], compute: Any, read_last: bool = False) -> list[list[Any]]:
+        """Runs whole passes, laid out as in training. Each dialogue gets (result, its new positions) by window."""
+        loss, bos = self.config.loss, int(self.config.data.add_bos_token)
+        rows, owners = [], []
+        for index, frames in enumerate(self._encode(dialogues, allow_free=False)):
+            source = np.pad(frames, ((0, 0), (1, 0)), constant_values=EOS)
+            target = np.pad(np.where(frames < self._task.predicted, frames, UNK), ((0, 0), (0, 1)), constant_values=PAD)
+            targets = run_targets(target[None], delayed=loss.delayed_duration_target, cap=loss.max_target_durations)
+            for start, new, end in windows(frames.shape[1] + read_last, self.context - bos) or [(0, 0, 0)]:
+                row = {name: np.pad(x[0, :, new:end], ((0, 0), (bos + new - start, 0))) for name, x in targets.items()}
+                rows.append(row | {"source": np.pad(source[:, start:end], ((0, 0), (bos, 0)), constant_values=BOS)})
+                owners.append((index, slice(bos + new - start, bos + end - start)))
+
+        results: list[Any] = [None] * len(rows)
+        lengths = [new.stop for _, new in owners]
+        for members, batch in padded_batches(rows, lengths, self._pass_frames(), self._mesh.size, _PASS_UNIT):
+            computed = compute(batch, self._params)
+            for row, member in enumerate(members):
+                results[member] = jax.tree.map(lambda x, row=row: x[row], computed)
+        pieces: list[list[Any]] = [[] for _ in dialogues]
+        for (index, new), result in zip(owners, results, strict=True):
+            pieces[index].append((result, new))
+        return pieces
+
+    def _ensemble(self, params: Sequence[Params], temperature: Any = None) -> Ensemble:
+        pairs = zip(self._members, params, strict=True)
+        return Ensemble([member.blueprint.bind(own) for member, own in pairs], temperature)
+
+    def _statistics(self, batch: Any, params: Sequence[Params]) -> Any:
+        outputs, criterion = self._ensemble(params)(batch["source"]), self._task.criterion
+        return (
+            criterion.sums(outputs, batch),
+            criterion.counts(batch),
+            criterion.log_probabilities(outputs, batch)[..., 0],
+        )
+
+    def _states(self, batch: Any, params: Sequence[Params], depth: int | None) -> Any:
+        return self._task.blueprint.bind(params[0])(batch["source"], depth=depth)[0]
+
+    def _pass_frames(self) -> int:
+        return _PASS_FRAMES[self._numerics.platform] * self._mesh.size
+
+    def _bytes_per_slot(self, member: Dialogue) -> int:
+        model, channels = member.config.model, len(self.channels)
+        attentions = model.decoder_layers + model.cross_layers * max(channels - 1, 1)
+        cache = 2 * attentions * model.decoder_embed_dim * np.dtype(self._numerics.dtype).itemsize
+        return channels * (cache + 8 * max(model.decoder_ffn_embed_dim, member.predicted))  # and the prefill's states
+
+    def _by_channel(self, values: Any) -> dict[str, Any]:
+        return dict(zip(self.channels, values, strict=True))
+
+
+class _EnsembleObjective:
+    def __init__(self, task: Dialogue, bind: Any):
+        self.counts, self.loss, self.metrics = task.counts, task.loss, task.metrics
+        self._criterion, self._bind = task.criterion, bind
+
+    def sums(self, params: Sequence[Params], batch: Any, noise: object) -> dict[str, Any]:
+        return self._criterion.sums(self._bind(params)(batch["source"]), batch)
+
+
+def _check_compatible(members: Sequence[Dialogue], checkpoints: Sequence[Checkpoint]) -> None:
+    def traits(member: Dialogue) -> dict[str, Any]:
+        loss = member.config.loss
+        timing = {"delayed_duration_target": loss.delayed_duration_target} if loss.duration_prediction else {}
+        return timing | {
+            "channels or dictionaries": member.dictionaries,
+            "add_bos_token": member.config.data.add_bos_token,
+            "output_dictionary_size": member.config.data.output_dictionary_size,
+            "cross-channel prediction": member.criterion.heads,
+        }
+
+    agreed: dict[str, Any] = {}
+    for member, checkpoint in zip(members, checkpoints, strict=True):
+        for name, value in traits(member).items():
+            if agreed.setdefault(name, value) != value:
+                raise UserError(f"{checkpoint.origin} cannot join the ensemble: it differs in {name}.")

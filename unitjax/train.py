@@ -1,0 +1,72 @@
+"""python -m unitjax.train"""
+
+import argparse
+import dataclasses
+import json
+import shlex
+from pathlib import Path
+from typing import Annotated, Any
+
+import tyro
+
+from unitjax import cli
+from unitjax.hosts import Hosts
+from unitjax.recipes import load_config, shipped_configs
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Arguments:
+    """Trains a model. The same command resumes a run that was stopped."""
+
+    workdir: str | None = None
+    """Where the run is kept, a folder or gs://...; by default runs/NAME, after the config."""
+    hosts: cli.Inline[Hosts] = dataclasses.field(default_factory=Hosts)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _WithoutConfig(Arguments):
+    __doc__ = Arguments.__doc__
+    config: Annotated[
+        str,
+        tyro.conf.arg(
+            help=f"A config file, or one of {', '.join(shipped_configs())}. "
+            "Change its options with --config.GROUP.NAME=VALUE; --config=NAME --help lists them."
+        ),
+    ]
+
+
+def parse() -> tuple[Any, str]:
+    """The config's type decides which flags there are, so it is read first."""
+    first = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    first.add_argument("--config")
+    chosen, rest = first.parse_known_args()
+    name = chosen.config or cli.parse(_WithoutConfig, "train").config
+    config = load_config(name)
+    field = ("config", tyro.conf.FlagConversionOff[type(config)], dataclasses.field(default=config))  # type: ignore[misc]
+    kind = dataclasses.make_dataclass(
+        "Train", [field], bases=(Arguments,), frozen=True, namespace={"__doc__": Arguments.__doc__}
+    )
+    arguments: Any = cli.parse(kind, "train", rest)
+    return arguments, arguments.workdir or f"runs/{Path(name).stem}"
+
+
+def main() -> int:
+    arguments, workdir = parse()
+    leader = arguments.hosts.join()
+    from unitjax.tasks import fit
+
+    outcome = fit(arguments.config, workdir)
+    if outcome.stopped_by:
+        print(f"Saved step {outcome.step}. The same command goes on from there.")
+        return 128 + outcome.stopped_by
+    if leader:
+        if outcome.validation:
+            print(f"Validation at step {outcome.step}: {json.dumps(outcome.validation, indent=2)}")
+            print(f"Best checkpoint: {outcome.best}")
+        flags = [f"--checkpoint={workdir}", f"--input={workdir}/prompts.jsonl", "--output=continuations.jsonl"]
+        print(f"Continue some dialogues with:\n  python -m unitjax.generate {shlex.join(flags)} --frames=250")
+    return 0
+
+
+if __name__ == "__main__":
+    cli.run(main)

@@ -1,0 +1,173 @@
+"""The training loop."""
+
+import contextlib
+import dataclasses
+import logging
+import signal
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from etils import epath
+from tqdm.auto import tqdm
+from tqdm.contrib.logging import logging_redirect_tqdm
+
+from unitjax.data.pipeline import Layout, Source, fingerprint, training_batches
+from unitjax.models.parameters import Blueprint, Params
+from unitjax.options import Count, Kernel, Natural, Precision, options
+from unitjax.sharding import device_mesh, local_positions, place
+from unitjax.training.checkpoints import Saver
+from unitjax.training.metrics import MetricsLog
+from unitjax.training.optimizer import OptimizerConfig
+from unitjax.training.preemption import stop_requests
+from unitjax.training.progress import Progress, check_finite
+from unitjax.training.run import Run
+from unitjax.training.step import Evaluator, Objective, State, abstract_state, compile_update, shardings, to_devices
+
+log = logging.getLogger(__name__)
+
+
+@options
+class TrainConfig:
+    max_update: Count = 1000
+    """Updates in the whole run."""
+    update_freq: Count = 1
+    """Passes of data.max_tokens frames that make one update."""
+    seed: Natural = 1
+    """Seed for the weights, the order of the data and dropout."""
+    log_interval: Count = 50
+    """Updates between lines of metrics.jsonl."""
+    save_interval_updates: Count = 1000
+    """Updates between checkpoints; each is validated first."""
+    keep_interval_updates: Count = 1
+    """How many of the latest checkpoints to keep, besides the best."""
+    finetune_from_model: str | None = None
+    """Start from the weights of this run, checkpoint or fairseq .pt file."""
+    precision: Precision = "auto"
+    """The type of matrix products' operands; auto is bfloat16 where that is faster."""
+    attention_kernel: Kernel = "auto"
+    """auto is cudnn on a GPU, splash on a TPU, and otherwise blockwise."""
+    fully_sharded: bool = False
+    """Split the parameters and the optimizer state over all devices."""
+    profile_steps: tuple[Count, Count] | None = None
+    """The first and last step of a profiler trace, which is written beside the TensorBoard logs."""
+
+    def __post_init__(self) -> None:
+        if self.profile_steps and not self.profile_steps[0] <= self.profile_steps[1] <= self.max_update:
+            raise ValueError("profile_steps must be FIRST,LAST, in order and within max_update.")
+
+
+# The seed and the frames of an update decide the batches; the fingerprint of the data covers them.
+MAY_CHANGE = {"optimizer"} | {
+    f"train.{field.name}" for field in dataclasses.fields(TrainConfig) if field.name != "seed"
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """What a task gives the trainer."""
+
+    blueprint: Blueprint
+    objective: Objective
+    training: Sequence[Source]
+    validation: Source | None
+    manifest: dict[str, Any]
+    initial_params: Params | None = None
+    prefetch: int = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    workdir: epath.Path
+    step: int
+    validation: dict[str, Any] | None
+    best: epath.Path | None
+    stopped_by: signal.Signals | None
+
+
+def fit(job: Job, run: Run, config: TrainConfig, optimizer: OptimizerConfig) -> Outcome:
+    """Trains from the run's latest checkpoint, or from the start, to `max_update` or a request to stop."""
+    started = time.monotonic() - (run.saved["seconds"] if run.saved else 0)
+    manifest = job.manifest | {"batches": fingerprint(job.training)}
+    if run.saved and run.saved["batches"] != manifest["batches"]:
+        run.refuse("the training data, or the frames in an update (data.max_tokens x train.update_freq), changed")
+    mesh = device_mesh()
+    abstract = abstract_state(job.blueprint.shapes, mesh, sharded=config.fully_sharded)
+    update = compile_update(job.objective, optimizer, config.max_update, abstract)
+    evaluate, seed = Evaluator(job.objective, mesh), place(np.uint32(config.seed), mesh)
+    layout = Layout(mesh.size, local_positions(mesh), config.update_freq)
+    steps = range(run.step, max(config.max_update, run.step))
+    step, metrics, stop = run.step, None, None
+
+    with contextlib.ExitStack() as stack:
+        stop_requested = stack.enter_context(stop_requests())
+        saver = stack.enter_context(Saver(run.path, config.keep_interval_updates))
+        state = saver.restore(run.step, abstract) if run.saved else _initial_state(job, abstract, config.seed)
+        _announce(state, steps, mesh.size)
+        leader = jax.process_index() == 0
+        record = stack.enter_context(MetricsLog(run.path, run.step)) if leader else None
+        bar = stack.enter_context(tqdm(total=steps.stop, initial=step, unit="update", disable=None if leader else True))
+        if not bar.disable:
+            stack.enter_context(_logs_above_bar())
+        progress, profiler = (
+            Progress(job.objective, record, bar, started),
+            stack.enter_context(contextlib.ExitStack()),
+        )
+        first_traced, last_traced = config.profile_steps or (0, 0)
+
+        for batch in training_batches(job.training, steps, layout, config.seed, job.prefetch):
+            step += 1
+            if step == first_traced:
+                profiler.enter_context(jax.profiler.trace(str(run.path / "tensorboard")))
+            state, stats = update(state, to_devices(batch, mesh), seed)
+            stop = stop_requested(step)
+            scheduled = step % config.save_interval_updates == 0 or step == config.max_update
+            progress.add(step, stats, line_due=bool(stop) or scheduled or step % config.log_interval == 0)
+            if step == last_traced:
+                jax.block_until_ready(state)
+                profiler.close()
+            saver.raise_if_failed()
+            if scheduled or stop:
+                progress.catch_up()
+                # A preempted machine has no time to validate, but a scheduled checkpoint must not lack its score.
+                metrics = evaluate(state.params, job.validation) if scheduled and job.validation else None
+                if metrics:
+                    check_finite(step, metrics["loss"], "validation loss")
+                    progress.validation(metrics)
+                if record:
+                    record.flush()
+                saver.save(step, state, manifest | {"seconds": progress.seconds}, metrics and metrics["loss"])
+            if stop:
+                break
+        if not steps and job.validation:
+            metrics = evaluate(state.params, job.validation)
+        best = saver.best()
+    return Outcome(run.path, step, metrics, best, stop if step < config.max_update else None)
+
+
+def _initial_state(job: Job, abstract: State, seed: int) -> State:
+    """Built by a compiled program, so that no device ever holds more than its share."""
+    if job.initial_params is not None:
+        params = jax.device_put(job.initial_params, shardings(abstract.params))
+        return jax.jit(State.fresh, out_shardings=shardings(abstract), donate_argnums=0)(params)
+
+    def initialize(seed: jax.Array) -> State:
+        return State.fresh(job.blueprint.initialize(jax.random.key(seed)))
+
+    return jax.jit(initialize, out_shardings=shardings(abstract))(np.uint32(seed))
+
+
+def _announce(state: State, steps: range, devices: int) -> None:
+    size = sum(value.size for value in state.params.values())
+    log.info("%.3g M parameters on %d %s device(s)", size / 1e6, devices, jax.default_backend())
+    if steps.start:
+        log.info("Resuming from step %d" if steps else "The run is already at step %d", steps.start)
+
+
+@contextlib.contextmanager
+def _logs_above_bar() -> Iterator[None]:
+    ours = logging.getLogger("unitjax")
+    with logging_redirect_tqdm([ours] if ours.handlers else []):
+        yield

@@ -1,0 +1,65 @@
+"""Adam and its learning-rate schedules."""
+
+from typing import Literal
+
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from unitjax.models.parameters import Params
+from unitjax.options import Natural, Positive, Rate, Weight, options
+
+Moments = dict[str, Params]
+
+
+@options
+class OptimizerConfig:
+    lr: Weight = 5e-4
+    """The peak learning rate."""
+    lr_scheduler: Literal["inverse_sqrt", "fixed", "cosine", "polynomial_decay"] = "inverse_sqrt"
+    """The rate after warm-up. Cosine and (linear) polynomial decay reach 0 at train.max_update."""
+    warmup_updates: Natural = 4000
+    """Updates over which the rate rises linearly."""
+    warmup_init_lr: Weight = 1e-7
+    """The rate of the first update."""
+    adam_betas: tuple[Rate, Rate] = (0.9, 0.98)
+    """Decay of Adam's two moments."""
+    adam_eps: Positive = 1e-8
+    """Added to the root of the second moment."""
+    weight_decay: Weight = 0.0
+    """Decoupled weight decay, on every parameter."""
+    clip_norm: Weight = 1.0
+    """The gradient's largest norm; 0 for no clipping."""
+
+
+def learning_rate(config: OptimizerConfig, done: Array, max_update: int) -> Array:
+    """The rate of the update that follows `done` updates."""
+    peak, warmup = config.lr, config.warmup_updates
+    remaining = max(max_update - warmup, 1)
+    decay: optax.Schedule = {
+        "inverse_sqrt": lambda since: peak * jnp.sqrt(max(warmup, 1) / jnp.maximum(since + warmup, 1)),
+        "fixed": optax.constant_schedule(peak),
+        "cosine": optax.cosine_decay_schedule(peak, remaining),
+        "polynomial_decay": optax.linear_schedule(peak, 0.0, remaining),
+    }[config.lr_scheduler]
+    rising = config.warmup_init_lr + (peak - config.warmup_init_lr) * done / max(warmup, 1)
+    return jnp.where(done < warmup, rising, decay(done - warmup))
+
+
+def zero_moments(params: Params) -> Moments:
+    return {"first": optax.tree.zeros_like(params), "second": optax.tree.zeros_like(params)}
+
+
+def apply_gradients(
+    config: OptimizerConfig, params: Params, moments: Moments, gradients: Params, done: Array, rate: Array
+) -> tuple[Params, Moments, Array]:
+    """The new parameters and moments, and the gradient's norm before clipping."""
+    norm = optax.tree.norm(gradients)
+    if config.clip_norm:
+        gradients = optax.tree.scale(jnp.minimum(1, config.clip_norm / norm), gradients)
+    first, second = config.adam_betas
+    # fairseq adds epsilon before the bias correction and Optax after it.
+    adam = optax.scale_by_adam(first, second, config.adam_eps / jnp.sqrt(1 - second ** (done + 1.0)))
+    directions, state = adam.update(gradients, optax.ScaleByAdamState(done, moments["first"], moments["second"]))
+    params = {name: value - rate * (directions[name] + config.weight_decay * value) for name, value in params.items()}
+    return params, {"first": state.mu, "second": state.nu}, norm

@@ -1,0 +1,125 @@
+"""The compiled programs of training: one update, and the statistics of one validation batch."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from unitjax.data.pipeline import Arrays, Layout, Source, evaluation_batches
+from unitjax.models.dropout import Noise
+from unitjax.models.parameters import Params
+from unitjax.sharding import AXIS, EVERYWHERE, local_positions, parameter_spec
+from unitjax.training.optimizer import Moments, OptimizerConfig, apply_gradients, learning_rate, zero_moments
+
+Stats = dict[str, Any]
+BATCH = PartitionSpec(None, AXIS)  # [pass, row, ...]
+
+
+class Objective(Protocol):
+    """A task's loss as sums and counts, so that it does not depend on how an update is split."""
+
+    def counts(self, batch: Any) -> Stats:
+        """Per row."""
+
+    def sums(self, params: Any, batch: Any, noise: Noise | None) -> Stats:
+        """Per row."""
+
+    def loss(self, sums: Stats, counts: Stats) -> Any:
+        """From totals over rows. It must be linear in the sums."""
+
+    def metrics(self, sums: Stats, counts: Stats) -> dict[str, Any]:
+        """From totals over rows. "frames" is taken as the amount of work."""
+
+
+class State(NamedTuple):
+    step: Array
+    params: Params
+    moments: Moments
+
+    @classmethod
+    def fresh(cls, params: Params) -> "State":
+        return cls(jnp.zeros((), jnp.int32), params, zero_moments(params))
+
+
+def abstract_state(shapes: Params, mesh: Any, *, sharded: bool) -> State:
+    """The shape and sharding of everything that training keeps."""
+
+    def locate(leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        spec = parameter_spec(leaf.shape, mesh.size) if sharded else EVERYWHERE
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=NamedSharding(mesh, spec))
+
+    return jax.tree.map(locate, jax.eval_shape(State.fresh, shapes))
+
+
+def shardings(abstract: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf.sharding, abstract)
+
+
+def compile_update(objective: Objective, optimizer: OptimizerConfig, max_update: int, abstract: State) -> Any:
+    """`update(state, batch, seed)` gives the next state and the update's statistics, and consumes the old state."""
+    mesh = abstract.step.sharding.mesh  # type: ignore[attr-defined]
+
+    def update(state: State, batch: Arrays, seed: Array) -> tuple[State, Stats]:
+        key = jax.random.fold_in(jax.random.key(seed), state.step)
+        counts = _add_rows(_add_rows(jax.vmap(objective.counts)(batch)))
+
+        def loss(params: Params, part: Any) -> tuple[Array, Stats]:
+            with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+                sums = _add_rows(objective.sums(params, part, Noise.for_rows(key, part["row"])))
+            return objective.loss(sums, counts), sums
+
+        def accumulate(total: Params, part: Any) -> tuple[Params, Stats]:
+            gradients, sums = jax.grad(loss, has_aux=True)(state.params, part)
+            gradients = jax.lax.with_sharding_constraint(gradients, shardings(abstract.params))
+            return optax.tree.add(total, gradients), sums
+
+        gradients, sums = jax.lax.scan(accumulate, optax.tree.zeros_like(state.params), batch)
+        sums, rate = _add_rows(sums), learning_rate(optimizer, state.step, max_update)
+        params, moments, norm = apply_gradients(optimizer, state.params, state.moments, gradients, state.step, rate)
+        stats = {"loss": objective.loss(sums, counts), "grad_norm": norm, "lr": rate, "sums": sums, "counts": counts}
+        return State(state.step + 1, params, moments), stats
+
+    return jax.jit(update, donate_argnums=0, out_shardings=(shardings(abstract), NamedSharding(mesh, EVERYWHERE)))
+
+
+class Evaluator:
+    """Counts every example of a source once, on all devices."""
+
+    def __init__(self, objective: Objective, mesh: Mesh):
+        self._objective, self._mesh = objective, mesh
+
+        @functools.partial(jax.jit, out_shardings=NamedSharding(mesh, EVERYWHERE))
+        def statistics(params: Any, batch: Arrays) -> tuple[Stats, Stats]:
+            part = {name: array[0] for name, array in batch.items()}
+            with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+                return _add_rows((objective.sums(params, part, None), objective.counts(part)))
+
+        self._statistics = statistics
+
+    def __call__(self, params: Any, source: Source) -> dict[str, Any]:
+        results: list[Any] = []
+        for batch in evaluation_batches(source, Layout(self._mesh.size, local_positions(self._mesh))):
+            results.append(self._statistics(params, to_devices(batch, self._mesh)))
+            if len(results) > 1:  # one batch behind, so that the devices stay busy and memory stays flat
+                results[:-1] = [add_up(results[:-1])]
+        sums, counts = add_up(results)
+        return {"loss": float(self._objective.loss(sums, counts)), **self._objective.metrics(sums, counts)}
+
+
+def to_devices(batch: Arrays, mesh: Mesh) -> Any:
+    return jax.make_array_from_process_local_data(NamedSharding(mesh, BATCH), batch)
+
+
+def add_up(statistics: Iterable[Any]) -> Any:
+    """Fetches trees of statistics and adds them in double precision."""
+    return jax.tree.map(lambda *values: np.sum(values, 0, np.float64), *jax.device_get(list(statistics)))
+
+
+def _add_rows(tree: Any) -> Any:
+    return jax.tree.map(lambda x: x.sum(0), tree)
