@@ -100,6 +100,6 @@ def _candidate_widths(longest: int) -> np.ndarray:
 
 def round_up(size: int, unit: int = 1) -> int:
     """The next of 1, 2, 3, 4, 6, 8, 12, ... times `unit`: few shapes to compile, and under half wasted."""
-    units = max(-(-size // unit), 1)
+    units = max(-(-int(size) // unit), 1)
     power = 1 << (units - 1).bit_length()
     return unit * (3 * power // 4 if 4 * units <= 3 * power else power)

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from unitjax.models.blockwise import Softmax
+from unitjax.models.numerics import from_bits, to_bits
 
 SLOT_BLOCK = 256
 
@@ -30,24 +31,20 @@ class Slots(NamedTuple):
 
 
 class KeyValues(NamedTuple):
-    """One attention's cache, [row, head, slot, d].
-
-    It holds bit patterns as integers: on a CPU, XLA would widen a whole bfloat16 array to update one slot.
-    """
+    """One attention's cache, [row, head, slot, d], as `to_bits` gives it."""
 
     keys: Array
     values: Array
 
     @classmethod
     def empty(cls, shape: tuple[int, ...], dtype: Any) -> "KeyValues":
-        bits = jnp.dtype(f"uint{jnp.finfo(dtype).bits}")
-        return cls(jnp.zeros(shape, bits), jnp.zeros(shape, bits))
+        return cls(to_bits(jnp.zeros(shape, dtype)), to_bits(jnp.zeros(shape, dtype)))
 
     def write(self, keys: Array, values: Array, slots: Array | None) -> "KeyValues":
         """Stores [row, head, frame, d] in the given slots, or else from slot 0 on."""
 
         def put(pool: Array, new: Array) -> Array:
-            new = lax.bitcast_convert_type(new, pool.dtype)
+            new = to_bits(new)
             if slots is None:
                 return lax.dynamic_update_slice_in_dim(pool, new, 0, axis=2)
             return jax.vmap(lambda row, at, x: row.at[:, at].set(x, unique_indices=True))(pool, slots, new)
@@ -72,10 +69,10 @@ def attend_to_cache(queries: Array, cache: KeyValues, slots: Slots, platform: st
                 start = (index * group, 0, j * block, 0)[: x.ndim]
                 return lax.dynamic_slice(x, start, (group, x.shape[1], block, *x.shape[3:]))
 
-            keys, values = (lax.bitcast_convert_type(part(pool), queries.dtype) for pool in cache)
+            keys, values = (from_bits(part(pool)) for pool in cache)
             return softmax.absorb(own, keys, values, part(slots.visible)[:, None])
 
         softmax = lax.fori_loop(0, filled[index], absorb, Softmax.empty(own.shape))
-        return (softmax.weighted / softmax.total).astype(queries.dtype)
+        return softmax.weighted / softmax.total
 
     return lax.map(attend, jnp.arange(rows // group)).reshape(queries.shape)

@@ -10,6 +10,8 @@ from jax import Array, lax
 
 from unitjax.options import Kernel
 
+_STRIP = 64
+
 
 @dataclasses.dataclass(frozen=True)
 class Numerics:
@@ -18,6 +20,15 @@ class Numerics:
     dtype: Any = jnp.float32
     kernel: Kernel = "auto"
     platform: str = "cpu"
+
+
+def to_bits(x: Array) -> Array:
+    """The same bits as integers. On a CPU, XLA widens a whole bfloat16 array in order to move any part of it."""
+    return lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}"))
+
+
+def from_bits(bits: Array) -> Array:
+    return lax.bitcast_convert_type(bits, {2: jnp.bfloat16, 4: jnp.float32}[bits.dtype.itemsize])
 
 
 def product(equation: str, left: Array, right: Array, dtype: Any) -> Array:
@@ -47,12 +58,30 @@ def _project_backward(numerics: Numerics, saved: tuple[Array, Array], gradient: 
     x, weight = saved
     dtype = numerics.dtype
     x_gradient = product("mo,oi->mi", gradient, weight, dtype)
-    if numerics.platform == "cpu":
-        # The CPU's fast kernel needs the summed axis last on the left; the barrier keeps the transpose.
-        weight_gradient = product("im,mo->io", lax.optimization_barrier(x.astype(dtype).T), gradient, dtype).T
-    else:
+    if numerics.platform != "cpu" or dtype == jnp.float32:
         weight_gradient = product("mo,mi->oi", gradient, x, dtype)
+    elif len(weight) <= weight.shape[1]:
+        weight_gradient = product("om,mi->oi", _transpose(gradient.astype(dtype)), x, dtype)
+    else:
+        weight_gradient = _transpose(product("im,mo->io", _transpose(x.astype(dtype)), gradient, dtype))
     return x_gradient.astype(x.dtype), weight_gradient.astype(weight.dtype)
 
 
 _project.defvjp(_project_forward, _project_backward)
+
+
+@jax.jit
+def _transpose(matrix: Array) -> Array:
+    """The CPU's bfloat16 kernel needs the summed axis last on the left, and XLA folds a plain transpose away.
+
+    A loop over strips keeps it, and is faster than one strided copy.
+    """
+    bits, rows = to_bits(matrix), len(matrix)
+    strip = min(_STRIP, -(-rows // 2))
+
+    def copy(index: Array, out: Array) -> Array:
+        part = lax.dynamic_slice_in_dim(bits, index * strip, strip)  # the last strip may overlap the one before
+        return lax.dynamic_update_slice_in_dim(out, part.T, index * strip, 1)
+
+    out = lax.fori_loop(0, -(-rows // strip), copy, jnp.zeros(bits.shape[::-1], bits.dtype))
+    return from_bits(out)

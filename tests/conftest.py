@@ -1,0 +1,28 @@
+import os
+import tempfile
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+# Workers and subprocesses inherit one scratch cache, and never touch the user's.
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    _cache = tempfile.TemporaryDirectory(prefix="unitjax-tests-", ignore_cleanup_errors=True)
+    os.environ["UNITJAX_CACHE"] = _cache.name
+
+hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compile_cache():
+    from unitjax.runtime import use_compile_cache
+
+    use_compile_cache()
+
+
+@pytest.fixture
+def real_data():
+    if not os.environ.get("UNITJAX_TEST_DATA"):
+        pytest.skip("UNITJAX_TEST_DATA does not name a folder of real corpora")
+    return Path(os.environ["UNITJAX_TEST_DATA"]) / "data"

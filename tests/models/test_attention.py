@@ -1,0 +1,94 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from unitjax.models.attention import attention, choose_kernel
+from unitjax.models.dropout import Noise, keep_mask, split
+from unitjax.models.numerics import Numerics, project
+from unitjax.runtime import choose_numerics
+
+
+def formula(queries, keys, values):
+    time, per_frame = queries.shape[2], keys.shape[2] // queries.shape[2]
+    scores = jnp.einsum("bcqhd,bckhd->bchqk", queries, keys, precision="highest") / queries.shape[-1] ** 0.5
+    visible = np.arange(time)[:, None] >= np.arange(time * per_frame) // per_frame
+    weights = jax.nn.softmax(jnp.where(visible, scores, -jnp.inf))
+    return jnp.einsum("bchqk,bckhd->bcqhd", weights, values, precision="highest")
+
+
+def relative_errors(function, reference, *inputs):
+    """Of the output and of each input's gradient."""
+
+    def results(function):
+        out, backward = jax.vjp(lambda *inputs: function(*inputs).astype(jnp.float32), *inputs)
+        return out, *backward(jnp.cos(jnp.arange(out.size, dtype=jnp.float32)).reshape(out.shape))
+
+    pairs = zip(jax.jit(lambda: results(function))(), jax.jit(lambda: results(reference))(), strict=True)
+    return [np.linalg.norm(ours - theirs) / max(np.linalg.norm(theirs), 1) for ours, theirs in pairs]
+
+
+@pytest.mark.parametrize(
+    ("kernel", "precision", "time", "per_frame", "width"),
+    [
+        ("blockwise", "float32", 37, 1, 8),
+        ("blockwise", "float32", 601, 2, 8),
+        ("blockwise", "bfloat16", 1, 1, 4),
+        ("blockwise", "bfloat16", 64, 1, 32),
+        ("blockwise", "bfloat16", 1100, 1, 16),
+        ("splash", "float32", 300, 1, 64),
+        ("splash", "bfloat16", 128, 1, 64),
+        ("cudnn", "bfloat16", 37, 1, 8),
+        ("cudnn", "bfloat16", 2048, 1, 64),
+    ],
+)
+def test_each_kernel_and_its_gradients_match_the_plain_formula(kernel, precision, time, per_frame, width):
+    if kernel == "cudnn" and jax.default_backend() != "gpu":
+        pytest.skip("cuDNN needs a GPU")
+    random, numerics = np.random.default_rng(0), choose_numerics(precision, kernel)
+    inputs = [random.standard_normal((1, 2, time * n, 3, width), np.float32) for n in (1, per_frame, per_frame)]
+    errors = relative_errors(lambda *inputs: attention(*inputs, numerics)[0], formula, *inputs)
+    assert max(errors) < (1e-5 if precision == "float32" else 1.5e-2)
+
+
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs"), [(1, 16, 40), (2, 3, 5), (70, 40, 16), (130, 16, 200), (64, 1, 9)]
+)
+def test_bfloat16_products_and_their_gradients_are_close_in_any_shape(rows, inputs, outputs):
+    random, numerics = np.random.default_rng(0), choose_numerics("bfloat16")
+    x, weight = (random.standard_normal((size, inputs), np.float32) for size in (rows, outputs))
+    errors = relative_errors(lambda x, w: project(x, w, numerics), lambda x, w: (x[:, None] * w).sum(-1), x, weight)
+    assert max(errors) < 1e-2
+
+
+@pytest.mark.parametrize(
+    ("numerics", "width", "per_frame", "expected"),
+    [
+        (Numerics(jnp.bfloat16, "auto", "cpu"), 64, 1, "blockwise"),
+        (Numerics(jnp.bfloat16, "auto", "gpu"), 64, 1, "cudnn"),
+        (Numerics(jnp.bfloat16, "auto", "tpu"), 64, 1, "splash"),
+        (Numerics(jnp.bfloat16, "blockwise", "tpu"), 64, 1, "blockwise"),
+        (Numerics(jnp.float32, "auto", "gpu"), 64, 1, "blockwise"),
+        (Numerics(jnp.bfloat16, "cudnn", "gpu"), 12, 1, "blockwise"),
+        (Numerics(jnp.bfloat16, "auto", "tpu"), 64, 2, "blockwise"),
+    ],
+)
+def test_the_kernel_follows_the_platform_unless_it_cannot_take_the_shape(numerics, width, per_frame, expected):
+    assert choose_kernel(numerics, width, per_frame) == expected
+
+
+def test_attention_dropout_is_right_on_average_and_shares_its_mask_among_queries():
+    ones = jnp.ones((4000, 1, 3, 1, 2))
+    noise = Noise.for_rows(jax.random.key(0), jnp.arange(4000))
+    out = np.asarray(attention(ones, ones, ones, choose_numerics("float32"), dropout_rate=0.25, noise=noise)[0])
+    np.testing.assert_allclose(out.mean(0), 1, atol=0.03)
+    # Query t averages keys 0 to t, so one shared mask can be read back from the outputs.
+    mask = np.diff(out[:, 0, :, 0, 0] * [1, 2, 3] * 0.75, prepend=0)
+    np.testing.assert_allclose(mask, mask > 0.5, atol=1e-5)
+
+
+def test_dropout_masks_have_the_rate_and_are_independent_across_rows_sites_and_neighbours():
+    first, second = split(Noise.for_rows(jax.random.key(0), jnp.arange(2)), 2)
+    masks = np.concatenate([keep_mask(noise, (2, 200_001), 0.1) for noise in (first, second)])
+    np.testing.assert_allclose(masks.mean(1), 0.9, atol=0.003)
+    np.testing.assert_allclose(np.corrcoef([*masks[:, 1:], masks[0, :-1]]), np.eye(5), atol=0.01)

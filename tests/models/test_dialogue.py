@@ -1,0 +1,70 @@
+import jax
+import numpy as np
+import pytest
+
+from unitjax.models.dialogue import DialogueTransformer, ModelConfig, Sizes
+from unitjax.models.dropout import Noise
+from unitjax.models.ensemble import Ensemble
+from unitjax.models.parameters import Blueprint
+from unitjax.runtime import choose_numerics
+
+
+def tiny_model(**changes):
+    config = ModelConfig(
+        decoder_layers=2, decoder_embed_dim=16, decoder_ffn_embed_dim=24, decoder_attention_heads=2, **changes
+    )
+    sizes = Sizes(vocabulary=12, output_vocabulary=12, positions=64, heads=1, durations=True)
+    blueprint = Blueprint(lambda rngs: DialogueTransformer(config, sizes, choose_numerics("float32"), rngs))
+    random = np.random.default_rng(0)
+    return blueprint.bind(
+        {name: jax.numpy.float32(random.normal(0, 0.4, x.shape)) for name, x in blueprint.shapes.items()}
+    )
+
+
+def tokens(channels, time):
+    return np.random.default_rng(1).integers(4, 11, (2, channels, time))
+
+
+@jax.jit
+def full_pass(model, tokens):
+    return Ensemble([model])(tokens)
+
+
+@pytest.mark.parametrize("channels", [1, 2, 3])
+def test_every_channel_sees_the_present_of_the_others_and_the_future_of_none(channels):
+    model, original = tiny_model(), tokens(channels, 12)
+    for channel in range(channels):
+        changed = original.copy()
+        changed[0, channel, 6] += 1
+        moved = np.abs(full_pass(model, changed).logits - full_pass(model, original).logits).max((3, 4)) > 1e-6
+        assert moved[0, :, 6:].all() and not moved[0, :, :6].any() and not moved[1].any()
+
+
+@pytest.mark.parametrize(("channels", "learned"), [(1, False), (2, True), (3, False)])
+def test_cached_chunks_in_scattered_slots_equal_the_full_pass(channels, learned):
+    model, inputs = tiny_model(decoder_learned_pos=learned), tokens(channels, 12)
+    expected = full_pass(model, inputs)
+    step = jax.jit(lambda model, *arguments: Ensemble([model]).step(*arguments))
+    prediction, cache = jax.jit(lambda model: Ensemble([model]).prefill(inputs[..., :6], 512))(model)
+    predictions = [prediction]
+    slots = np.array([[0, 1, 2, 3, 4, 5, 300, 7, 511, 6, 256, 255], range(12)])
+    visible = (slots[..., None] == np.arange(512)).cumsum(1) > 0
+    for chunk in (np.s_[6:9], np.s_[9:12]):
+        positions = np.tile(np.arange(12)[chunk], (2, 1))
+        prediction, cache = step(model, inputs[..., chunk], positions, cache, slots[:, chunk], visible[:, chunk])
+        predictions.append(prediction)
+    for ours, theirs in zip(zip(*predictions, strict=True), expected, strict=True):
+        np.testing.assert_allclose(np.concatenate(ours, 2), theirs[:, :, :, 0], atol=2e-5)
+
+
+def test_rematerialisation_changes_no_gradient_even_with_dropout():
+    noise = Noise.for_rows(jax.random.key(0), np.arange(2))
+
+    def gradients(remat):
+        model = tiny_model(checkpoint_activations=remat, attention_dropout=0.2, activation_dropout=0.2)
+        return jax.tree.leaves(
+            jax.jit(jax.grad(lambda model: (model(tokens(2, 8), noise=noise)[0] ** 2).mean()))(model)
+        )
+
+    for plain, recomputed in zip(gradients(False), gradients(True), strict=True):
+        np.testing.assert_allclose(plain, recomputed, rtol=1e-4, atol=1e-4)
