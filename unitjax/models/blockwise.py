@@ -5,6 +5,7 @@ Axes: g a group of heads, q queries, k keys, d a head's width. Queries come alre
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -29,22 +30,32 @@ class Softmax(NamedTuple):
         column = (*shape[:-1], 1)
         return cls(jnp.full(column, _MASKED, jnp.float32), jnp.zeros(column), jnp.zeros(shape))
 
-    def absorb(self, queries: Array, keys: Array, values: Array, visible: Array) -> "Softmax":
-        scores = jnp.where(visible, product("...qd,...kd->...qk", queries, keys, keys.dtype), _MASKED)
-        peak = jnp.maximum(self.peak, scores.max(-1, keepdims=True))
-        weights, decay = jnp.exp(scores - peak), jnp.exp(self.peak - peak)
-        weighted = product("...qk,...kd->...qd", weights, values, values.dtype)
-        return Softmax(peak, self.total * decay + weights.sum(-1, keepdims=True), self.weighted * decay + weighted)
+
+def absorb_keys(before: Softmax | None, queries: Array, keys: Array, values: Array, visible: Array | None) -> Softmax:
+    scores = _masked(product("...qd,...kd->...qk", queries, keys, keys.dtype), visible)
+    peak = scores.max(-1, keepdims=True)
+    if before is not None:
+        peak = jnp.maximum(peak, before.peak)
+    weights = jnp.exp(scores - peak)
+    total, weighted = weights.sum(-1, keepdims=True), product("...qk,...kd->...qd", weights, values, values.dtype)
+    if before is None:
+        return Softmax(peak, total, weighted)
+    decay = jnp.exp(before.peak - peak)
+    return Softmax(peak, total + before.total * decay, weighted + before.weighted * decay)
+
+
+def _masked(scores: Array, visible: Array | None) -> Array:
+    return scores if visible is None else jnp.where(visible, scores, _MASKED)
 
 
 def blockwise_attention(queries: Array, keys: Array, values: Array, platform: str) -> Array:
     """[row, time, head, d]. There may be several keys to a frame, next to one another."""
     rows, time, heads, _ = queries.shape
-    blocks = -(-time // (512 if time > 1024 else 256))
+    blocks = -(-time // 512)
     block = time if blocks == 1 else 16 * -(-time // (16 * blocks))
     group = rows * heads
     if platform == "cpu":
-        fitting = max(_CPU_TILE * time // (block * block * keys.shape[1]), 1)
+        fitting = max(_CPU_TILE * time // (min(block, 256) * block * keys.shape[1]), 1)
         group = math.gcd(group, 1 << (fitting.bit_length() - 1))
     return _attend(queries, keys, values, _Tiling(rows, time, heads, group, blocks, block))
 
@@ -56,6 +67,17 @@ class _Tiling(NamedTuple):
     group: int
     blocks: int
     block: int
+    strip: int = 256
+
+    def strips(self, keys: int, diagonal: bool) -> list[tuple[slice, slice, Array | None]]:
+        """Within a pair of blocks: some queries, the keys that they may see, and their mask."""
+        per_frame, strips = keys // self.block, []
+        for start in range(0, self.block, self.strip):
+            end = min(start + self.strip, self.block)
+            seen = end * per_frame if diagonal else keys
+            mask = jnp.arange(start, end)[:, None] >= jnp.arange(seen) // per_frame if diagonal else None
+            strips.append((slice(start, end), slice(seen), mask))
+        return strips
 
     def split(self, x: Array) -> Array:
         """[row, time, head, d] to the bits of [groups, blocks, g, q or k, d]."""
@@ -69,11 +91,6 @@ class _Tiling(NamedTuple):
         return from_bits(x[:, : self.time * size // self.block])
 
 
-def _causal(query_block: Array, key_block: Array, queries: int, keys: int) -> Array:
-    query_frame = (query_block - key_block) * queries + jnp.arange(queries)
-    return query_frame[:, None] >= jnp.arange(keys) // (keys // queries)
-
-
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
 def _attend(queries: Array, keys: Array, values: Array, tiling: _Tiling) -> Array:
     return _forward(queries, keys, values, tiling)[0]
@@ -81,64 +98,73 @@ def _attend(queries: Array, keys: Array, values: Array, tiling: _Tiling) -> Arra
 
 def _forward(queries: Array, keys: Array, values: Array, tiling: _Tiling) -> tuple[Array, tuple[Array, ...]]:
     queries, keys, values = map(tiling.split, (queries, keys, values))
-    groups, blocks = queries.shape[:2]
+    groups, blocks, _, keys_in_block, _ = keys.shape
 
-    def query_tile(index: Array) -> tuple[Array, Array]:
+    def query_block(index: Array) -> tuple[Array, Array]:
         group, i = jnp.divmod(index, blocks)
-        own = from_bits(queries[group, i])
+        own = queries[group, i]
 
-        def absorb(j: Array, softmax: Softmax) -> Softmax:
-            visible = _causal(i, j, queries.shape[-2], keys.shape[-2])
-            return softmax.absorb(own, from_bits(keys[group, j]), from_bits(values[group, j]), visible)
+        def absorb(j: Array, softmaxes: Sequence[Softmax | None], diagonal: bool = False) -> list[Softmax]:
+            key, value = keys[group, j], values[group, j]
+            return [
+                absorb_keys(softmax, from_bits(own[:, rows]), from_bits(key[:, seen]), from_bits(value[:, seen]), mask)
+                for softmax, (rows, seen, mask) in zip(softmaxes, tiling.strips(keys_in_block, diagonal), strict=True)
+            ]
 
-        peak, total, weighted = lax.fori_loop(0, i + 1, absorb, Softmax.empty(own.shape))
-        return to_bits((weighted / total).astype(own.dtype)), peak + jnp.log(total)
+        softmaxes = absorb(i, [None] * len(tiling.strips(keys_in_block, True)), diagonal=True)
+        if blocks > 1:
+            softmaxes = lax.fori_loop(0, i, absorb, softmaxes)
+        out = [to_bits((weighted / total).astype(from_bits(own).dtype)) for _, total, weighted in softmaxes]
+        return jnp.concatenate(out, 1), jnp.concatenate([peak + jnp.log(total) for peak, total, _ in softmaxes], 1)
 
-    tiles = lax.map(query_tile, jnp.arange(groups * blocks))
-    out, log_total = (x.reshape(groups, blocks, *x.shape[1:]) for x in tiles)
+    results = lax.map(query_block, jnp.arange(groups * blocks))
+    out, log_total = (x.reshape(groups, blocks, *x.shape[1:]) for x in results)
     out = tiling.join(out)
     return out, (queries, keys, values, log_total, out)
 
 
 def _backward(tiling: _Tiling, saved: tuple[Array, ...], gradient: Array) -> tuple[Array, ...]:
-    dtype = gradient.dtype
+    dtype, keys_in_block = gradient.dtype, saved[1].shape[-2]
+    dot = functools.partial(product, dtype=dtype)
 
-    def dot(equation: str, left: Array, right: Array) -> Array:
-        return product(equation, left, right, dtype)
-
-    def one_group(arrays: tuple[Array, ...]) -> tuple[Array, ...]:
+    def one_group(*arrays: Array) -> tuple[Array, ...]:
         queries, keys, values, log_total, drift, gradient = arrays
-        # Key and value gradients are built transposed, so that no tile of scores has to be.
         queries_t, gradient_t = queries.swapaxes(-1, -2), gradient.swapaxes(-1, -2)
 
-        def key_tile(d_queries: Array, j: Array) -> tuple[Array, tuple[Array, ...]]:
-            key, value = from_bits(keys[j]), from_bits(values[j])
-
-            def add(i: Array, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        def key_block(d_queries: Array, j: Array) -> tuple[Array, tuple[Array, ...]]:
+            def add(i: Array, sums: tuple[Array, ...], diagonal: bool = False) -> tuple[Array, ...]:
                 d_queries, d_key, d_value = sums
-                scores = dot("gqd,gkd->gqk", from_bits(queries[i]), key)
-                visible = _causal(i, j, queries.shape[-2], keys.shape[-2])
-                weights = jnp.exp(jnp.where(visible, scores, _MASKED) - log_total[i]).astype(dtype)
-                d_scores = weights * (dot("gqd,gkd->gqk", from_bits(gradient[i]), value) - from_bits(drift[i]))
-                d_query = d_queries[i] + dot("gqk,gkd->gqd", d_scores, key)
-                return (
-                    lax.dynamic_update_index_in_dim(d_queries, d_query, i, 0),
-                    d_key + dot("gdq,gqk->gdk", from_bits(queries_t[i]), d_scores),
-                    d_value + dot("gdq,gqk->gdk", from_bits(gradient_t[i]), weights),
-                )
+                d_query = []
+                for rows, seen, mask in tiling.strips(keys_in_block, diagonal):
+                    key, value = from_bits(keys[j][:, seen]), from_bits(values[j][:, seen])
+                    scores = _masked(dot("gqd,gkd->gqk", from_bits(queries[i][:, rows]), key), mask)
+                    weights = jnp.exp(scores - log_total[i][:, rows]).astype(dtype)
+                    d_weights = dot("gqd,gkd->gqk", from_bits(gradient[i][:, rows]), value)
+                    d_scores = weights * (d_weights - from_bits(drift[i][:, rows]))
+                    d_query.append(dot("gqk,gkd->gqd", d_scores, key))
+                    unseen = ((0, 0), (0, 0), (0, keys_in_block - seen.stop))
+                    d_key += jnp.pad(dot("gdq,gqk->gdk", from_bits(queries_t[i][..., rows]), d_scores), unseen)
+                    d_value += jnp.pad(dot("gdq,gqk->gdk", from_bits(gradient_t[i][..., rows]), weights), unseen)
+                d_queries = lax.dynamic_update_index_in_dim(d_queries, d_queries[i] + jnp.concatenate(d_query, 1), i, 0)
+                return d_queries, d_key, d_value
 
-            # The barrier keeps this a loop even for one block. Inlined, XLA would swap these products' operands
-            # into a form that the CPU cannot run in bfloat16.
-            zeros = jnp.zeros(key.swapaxes(-1, -2).shape)
-            sums = lax.fori_loop(j, lax.optimization_barrier(tiling.blocks), add, (d_queries, zeros, zeros))
-            return sums[0], tuple(to_bits(x.swapaxes(-1, -2).astype(dtype)) for x in sums[1:])
+            zeros = jnp.zeros(keys[0].swapaxes(-1, -2).shape)
+            sums = add(j, (d_queries, zeros, zeros), diagonal=True)
+            if tiling.blocks > 1:
+                sums = lax.fori_loop(j + 1, tiling.blocks, add, sums)
+            return sums[0], tuple(to_bits(x.astype(dtype)) for x in sums[1:])
 
-        d_queries, (d_keys, d_values) = lax.scan(key_tile, jnp.zeros(queries.shape), jnp.arange(tiling.blocks))
-        return to_bits(d_queries.astype(dtype)), d_keys, d_values
+        d_queries, transposed = lax.scan(key_block, jnp.zeros(queries.shape), jnp.arange(tiling.blocks))
+        return to_bits(d_queries.astype(dtype)), *(x.swapaxes(-1, -2) for x in transposed)
 
-    *inputs, out = saved
-    drift = (out.astype(jnp.float32) * gradient).sum(-1, keepdims=True)
-    return tuple(map(tiling.join, lax.map(one_group, (*inputs, tiling.split(drift), tiling.split(gradient)))))
+    *inputs, log_total, out = saved
+    drift, gradient = map(tiling.split, ((out.astype(jnp.float32) * gradient).sum(-1, keepdims=True), gradient))
+
+    def overwrite(group: Array, arrays: tuple[Array, ...]) -> tuple[Array, ...]:
+        results = one_group(*(x[group] for x in (*arrays, log_total, drift, gradient)))
+        return tuple(lax.dynamic_update_index_in_dim(x, new, group, 0) for x, new in zip(arrays, results, strict=True))
+
+    return tuple(map(tiling.join, lax.fori_loop(0, len(gradient), overwrite, tuple(inputs))))
 
 
 _attend.defvjp(_forward, _backward)

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from unitjax.models.blockwise import Softmax
+from unitjax.models.blockwise import Softmax, absorb_keys
 from unitjax.models.numerics import from_bits, to_bits
 
 SLOT_BLOCK = 256
@@ -70,7 +70,7 @@ def attend_to_cache(queries: Array, cache: KeyValues, slots: Slots, platform: st
                 return lax.dynamic_slice(x, start, (group, x.shape[1], block, *x.shape[3:]))
 
             keys, values = (from_bits(part(pool)) for pool in cache)
-            return softmax.absorb(own, keys, values, part(slots.visible)[:, None])
+            return absorb_keys(softmax, own, keys, values, part(slots.visible)[:, None])
 
         softmax = lax.fori_loop(0, filled[index], absorb, Softmax.empty(own.shape))
         return softmax.weighted / softmax.total

@@ -14,7 +14,8 @@ from jax import Array, lax
 
 from unitjax.models.cache import Slots
 from unitjax.models.dropout import Noise, dropout, split
-from unitjax.models.layers import Activation, LayerCache, LayerSettings, Linear, TransformerLayer, layer_norm, sinusoids
+from unitjax.models.layers import Activation, LayerCache, LayerSettings, Linear, TransformerLayer, sinusoids
+from unitjax.models.norm import LayerNorm
 from unitjax.models.numerics import Numerics, project
 from unitjax.options import Count, Rate, options
 
@@ -111,7 +112,7 @@ class DialogueTransformer(nnx.Module):
         self.embedding = table(sizes.vocabulary, inputs)
         self.project_in = Linear(inputs, width, numerics, rngs, bias=False) if inputs != width else None
         self.positions = table(sizes.positions, width) if config.decoder_learned_pos else None
-        self.embedding_norm = layer_norm(width, rngs) if config.layernorm_embedding else None
+        self.embedding_norm = LayerNorm(width) if config.layernorm_embedding else None
         settings = LayerSettings(
             width=width,
             heads=config.decoder_attention_heads,
@@ -124,7 +125,7 @@ class DialogueTransformer(nnx.Module):
         )
         plain = config.decoder_layers - config.cross_layers
         self.layers = nnx.List(TransformerLayer(settings, rngs, cross=i >= plain) for i in range(config.decoder_layers))
-        self.final_norm = None if config.no_decoder_final_norm else layer_norm(width, rngs)
+        self.final_norm = None if config.no_decoder_final_norm else LayerNorm(width)
         self.project_out = Linear(width, outputs, numerics, rngs, bias=False) if outputs != width else None
         untied = sizes.heads - config.share_decoder_input_output_embed
         self.unit_heads = table(untied * sizes.output_vocabulary, outputs) if untied else None

@@ -14,14 +14,24 @@ from jax import Array
 from unitjax.models.attention import attention
 from unitjax.models.cache import KeyValues, Slots
 from unitjax.models.dropout import Noise, dropout, split
-from unitjax.models.numerics import Numerics, project
+from unitjax.models.norm import LayerNorm
+from unitjax.models.numerics import Numerics, project, to_bits
 from unitjax.sharding import keep_rows_spread
 
 Activation = Literal["relu", "gelu", "gelu_accurate", "gelu_fast", "tanh", "linear"]
 LayerCache = dict[str, KeyValues]
 
+
+@jax.custom_jvp
+def _relu(x: Array) -> Array:
+    return jnp.maximum(x, 0)
+
+
+# Told from the output, which the next product keeps anyway, the slope needs no array of its own.
+_relu.defjvps(lambda tangent, out, x: jnp.where(to_bits(out) != 0, tangent, 0))
+
 _ACTIVATIONS = {
-    "relu": jax.nn.relu,
+    "relu": _relu,
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
     "gelu_accurate": jax.nn.gelu,  # fairseq's two names for the tanh approximation
     "gelu_fast": jax.nn.gelu,
@@ -40,10 +50,6 @@ class LayerSettings:
     attention_dropout: float
     activation_dropout: float
     numerics: Numerics
-
-
-def layer_norm(width: int, rngs: nnx.Rngs) -> nnx.LayerNorm:
-    return nnx.LayerNorm(width, epsilon=1e-5, use_fast_variance=False, rngs=rngs)
 
 
 def sinusoids(positions: Array, width: int) -> Array:
@@ -109,7 +115,7 @@ class FeedForward(nnx.Module):
         self.contract = Linear(settings.hidden, settings.width, settings.numerics, rngs)
 
     def __call__(self, x: Array, noise: Noise | None) -> Array:
-        hidden = _ACTIVATIONS[self.settings.activation](self.expand(x))
+        hidden = _ACTIVATIONS[self.settings.activation](self.expand(x).astype(self.settings.numerics.dtype))
         return self.contract(dropout(hidden, self.settings.activation_dropout, noise))
 
 
@@ -125,11 +131,11 @@ class TransformerLayer(nnx.Module):
 
     def __init__(self, settings: LayerSettings, rngs: nnx.Rngs, *, cross: bool):
         self.settings = settings
-        self.self_norm = layer_norm(settings.width, rngs)
+        self.self_norm = LayerNorm(settings.width)
         self.self_attention = Attention(settings, rngs)
-        self.cross_norm = layer_norm(settings.width, rngs) if cross else None
+        self.cross_norm = LayerNorm(settings.width) if cross else None
         self.cross_attention = Attention(settings, rngs, cross=True) if cross else None
-        self.feed_forward_norm = layer_norm(settings.width, rngs)
+        self.feed_forward_norm = LayerNorm(settings.width)
         self.feed_forward = FeedForward(settings, rngs)
 
     def __call__(

@@ -1,0 +1,1 @@
+"""Times unitjax, and fairseq beside it."""
