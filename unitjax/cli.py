@@ -1,6 +1,7 @@
 """What the commands share: flags from a dataclass, logging, and errors without a traceback."""
 
 import dataclasses
+import gc
 import logging
 import os
 import sys
@@ -80,8 +81,12 @@ def run(main: Callable[[], int | None]) -> NoReturn:
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
     log.propagate = False
+    # Looking for cycles among JAX's modules, while they load and again at exit, costs a command about a second.
+    gc.set_threshold(200_000)
     try:
-        sys.exit(main())
+        status = main()
+        gc.freeze()
+        sys.exit(status)
     except KeyboardInterrupt:
         _fail("interrupted", 130)
     except UserError as error:

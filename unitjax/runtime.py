@@ -14,6 +14,7 @@ from unitjax.options import Kernel, Precision
 
 _COMPILE_CACHE_BYTES = 2**32
 _CPU_WORKING_BYTES = 2**30
+_CPU_PASS_FRAMES = 512
 
 
 def choose_numerics(precision: Precision = "auto", kernel: Kernel = "auto") -> Numerics:
@@ -40,6 +41,11 @@ def _bfloat16_is_faster() -> bool:
         description = Path("/proc/cpuinfo")
         return description.exists() and "avx512_bf16" in description.read_text(encoding="utf-8")
     return jax.default_backend() == "tpu" or _has_cudnn_attention()
+
+
+def pass_frames() -> int | None:
+    """On a CPU, many short passes beat one long one: they use the same memory again, while it is still in the cache."""
+    return _CPU_PASS_FRAMES if jax.default_backend() == "cpu" else None
 
 
 def working_bytes() -> int:

@@ -73,3 +73,9 @@ class AcrossRows:
 
     def __call__(self, batch: Any, *shared: Any, **settings: Any) -> Any:
         return jax.device_get(self.compiled(place(batch, self._mesh, ROWS), shared, **settings))
+
+
+def unstack(tree: Any, rows: int) -> list[Any]:
+    """The first `rows` rows of a batch of results, each as a tree of its own."""
+    leaves, structure = jax.tree.flatten(tree)
+    return [structure.unflatten(leaf[row] for leaf in leaves) for row in range(rows)]

@@ -46,7 +46,9 @@ def measure(python, side, kind, precision, settings):
     words = [python, HERE / f"{side}_side.py", kind, precision, json.dumps(settings)]
     with Path("log.txt").open("w") as log:
         start = time.perf_counter()
-        process = subprocess.Popen(words, stdout=log, stderr=log, env=os.environ | {"UNITJAX_CACHE": str(Path("cache").resolve())})
+        process = subprocess.Popen(
+            words, stdout=log, stderr=log, env=os.environ | {"UNITJAX_CACHE": str(Path("cache").resolve())}
+        )
         _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - start
     if status:
@@ -78,7 +80,9 @@ def run_case(case, arguments):
         cold = measure(sys.executable, "unitjax", case.kind, arguments.precision, case.settings)["seconds"][0]
     for _ in range(arguments.rounds):
         ours.append(measure(sys.executable, "unitjax", case.kind, arguments.precision, case.settings))
-        if tries := [measure(arguments.fairseq_python, "fairseq", case.kind, each, case.settings) for each in precisions]:
+        if tries := [
+            measure(arguments.fairseq_python, "fairseq", case.kind, each, case.settings) for each in precisions
+        ]:
             theirs.append(min(tries, key=lambda result: median(result["seconds"])))
             precisions = (theirs[-1]["precision"],)
     return ours, theirs, cold or ours[0].get("first")
@@ -118,7 +122,9 @@ def main(arguments):
         measure(sys.executable, "unitjax", "make_model", "float32", {})
         machine = measure(sys.executable, "unitjax", "product_rate", arguments.precision, {})
         print(f"{machine['device']}, {os.cpu_count()} cores: {machine['rate'] / 1e9:,.0f} GFLOP/s in a large product\n")
-        print("| Work | unitjax, s | fairseq, s | Ratio | First, with compiling, s | Peak GB, ours / theirs | Of the rate |")
+        print(
+            "| Work | unitjax, s | fairseq, s | Ratio | First, with compiling, s | Peak GB, ours / theirs | Of the rate |"
+        )
         print("|---" * 7 + "|")
         for case in cases:
             inputs.write_prompts(units, case.settings.get("prompts", [case.settings.get("prompt", 1)]))

@@ -50,7 +50,11 @@ def make_model(precision):
 
     command("train", f"{RECIPE} --tokens-per-sample 64 --max-tokens 64 --max-update 1 --no-save-optimizer-state")
     state, heads = torch.load("checkpoints/checkpoint_last.pt", weights_only=False), np.load("heads.npz")
-    names = {"norm": "layer_norm.weight", "slope": "output_duration_prediction.0.weight", "bias": "output_duration_prediction.0.bias"}
+    names = {
+        "norm": "layer_norm.weight",
+        "slope": "output_duration_prediction.0.weight",
+        "bias": "output_duration_prediction.0.bias",
+    }
     state["model"].update({f"decoder.{name}": torch.tensor(heads[key]) for key, name in names.items()})
     state["cfg"]["task"]["tokens_per_sample"] = 6144
     torch.save(state, "model.pt")
@@ -116,7 +120,9 @@ def evaluate(precision):
 def preprocess(precision):
     """Both channels in one process, which spares fairseq a second start."""
     shutil.rmtree("theirs", ignore_errors=True)
-    common = f"--only-source --trainpref corpus/train --validpref corpus/valid --destdir theirs --workers {os.cpu_count()}"
+    common = (
+        f"--only-source --trainpref corpus/train --validpref corpus/valid --destdir theirs --workers {os.cpu_count()}"
+    )
     command("preprocess", f"{common} --source-lang unitA")
     command("preprocess", f"{common} --source-lang unitB --srcdict theirs/dict.unitA.txt")
 

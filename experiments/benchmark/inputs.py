@@ -15,7 +15,9 @@ def read_units(folder):
     if folder:
         return np.array([(folder / f"train.{channel}").read_text().split() for channel in CHANNELS], int)
     random = np.random.default_rng(0)
-    return np.array([np.repeat(random.integers(UNITS, size=20_000), random.integers(2, 4, 20_000))[:40_000] for _ in CHANNELS])
+    return np.array(
+        [np.repeat(random.integers(UNITS, size=20_000), random.integers(2, 4, 20_000))[:40_000] for _ in CHANNELS]
+    )
 
 
 def write_data(units):
@@ -33,7 +35,9 @@ def write_prompts(units, lengths):
     starts = np.linspace(500, units.shape[1] - max(lengths), len(lengths), dtype=int)
     with Path("prompts.jsonl").open("w") as file:
         for start, length in zip(starts, lengths, strict=True):
-            channels = {name: " ".join(map(str, row[start : start + length])) for name, row in zip(CHANNELS, units, strict=True)}
+            channels = {
+                name: " ".join(map(str, row[start : start + length])) for name, row in zip(CHANNELS, units, strict=True)
+            }
             print(json.dumps({"audio": str(start), **channels}), file=file)
 
 
@@ -42,7 +46,9 @@ def write_lifelike_heads():
 
     With tied embeddings it would otherwise pick its input again for ever; the negative norm turns that round.
     """
-    slope = np.random.default_rng(0).normal(0, 0.3 / 512**0.5, (1, 512))
+    # The slope leaves out the features whose sinusoids barely move, which would shift every duration alike.
+    slope = np.zeros((1, 512))
+    slope[0, :32] = np.random.default_rng(0).choice([-0.07, 0.07], 32)
     np.savez("heads.npz", norm=-np.ones(512, "f4"), slope=np.float32(slope), bias=np.float32([2.5]))
 
 
@@ -55,5 +61,9 @@ def make_model():
     changes |= {"data.path": "bin", "data.valid_subset": None, "train.max_update": 1, "train.update_freq": 1}
     model = checkpoints.read(unitjax.fit(unitjax.load_config("dgslm_base", changes), "untrained").workdir)
     heads = np.load("heads.npz")
-    params = {"final_norm.scale": heads["norm"], "duration_heads.kernel": heads["slope"].T, "duration_heads.bias": heads["bias"]}
+    params = {
+        "final_norm.scale": heads["norm"],
+        "duration_heads.kernel": heads["slope"].T,
+        "duration_heads.bias": heads["bias"],
+    }
     checkpoints.write(checkpoints.locate("model"), dataclasses.replace(model, params=model.params | params))

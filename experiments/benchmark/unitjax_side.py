@@ -47,7 +47,9 @@ def product_rate(precision):
     from unitjax.runtime import choose_numerics
 
     dtype, size = choose_numerics(precision).dtype, 4096 if jax.default_backend() == "cpu" else 16384
-    left, right = (jax.random.normal(jax.random.key(0), shape, dtype) for shape in ((size // 2, size), (size, size // 4)))
+    left, right = (
+        jax.random.normal(jax.random.key(0), shape, dtype) for shape in ((size // 2, size), (size, size // 4))
+    )
     multiply = jax.jit(lambda left, right: product("mk,kn->mn", left, right, dtype))
     best = min(timed(lambda _: multiply(left, right).block_until_ready(), 20))
     return {"rate": size**3 / 4 / best, "device": f"{jax.devices()[0].device_kind}, {dtype}"}
@@ -56,7 +58,12 @@ def product_rate(precision):
 def train(precision, rows, block, steps, fairseq_attention_dropout):
     """Always the published recipe: our attention dropout costs next to nothing."""
     shutil.rmtree("run", ignore_errors=True)
-    changes = {"data.path": "bin", "data.valid_subset": None, "data.tokens_per_sample": block, "data.max_tokens": rows * block}
+    changes = {
+        "data.path": "bin",
+        "data.valid_subset": None,
+        "data.tokens_per_sample": block,
+        "data.max_tokens": rows * block,
+    }
     changes |= {"train.update_freq": 1, "train.max_update": steps + 1, "train.log_interval": 1}
     changes |= {"train.finetune_from_model": "model", "train.precision": precision}
     command("train", "--config=dgslm_base --workdir=run " + " ".join(f"--config.{k}={v}" for k, v in changes.items()))
@@ -74,7 +81,12 @@ def decode(precision, prompts, frames, beam):
             outputs.extend(model.sample(records, frames=frames, top_k=20, seed=seed))
 
     first, *seconds = timed(call, 4)
-    runs = [len(list(run)) for units in outputs for text in units.values() for _, run in itertools.groupby(text.split()[-frames:])]
+    runs = [
+        len(list(run))
+        for units in outputs
+        for text in units.values()
+        for _, run in itertools.groupby(text.split()[-frames:])
+    ]
     return {"first": first, "seconds": seconds, "mean_run": sum(runs) / len(runs)}
 
 

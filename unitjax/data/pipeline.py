@@ -31,10 +31,14 @@ class Layout:
     devices: int = 1
     local: tuple[int, ...] = (0,)  # the devices that this host feeds
     accumulation: int = 1
+    best_frames: int | None = None  # for one device in one pass, if passes smaller than asked for are faster
 
-    def local_rows(self, rows: int) -> np.ndarray:
+    def local_rows(self, rows: int, width: int) -> np.ndarray:
         """This host's row numbers, [pass, row]. Those from `rows` on only fill the shape."""
         per_device = -(-rows // (self.accumulation * self.devices))
+        if self.best_frames:
+            fewest = max(self.best_frames // width, 1)
+            per_device = next(size for size in range(min(fewest, per_device), per_device + 1) if per_device % size == 0)
         passes = -(-rows // (per_device * self.devices))
         numbers = np.arange(passes * self.devices * per_device, dtype=np.int32)
         return numbers.reshape(passes, self.devices, per_device)[:, self.local].reshape(passes, -1)
@@ -42,7 +46,7 @@ class Layout:
 
 def read_batch(examples: Examples, batch: Batch, layout: Layout, epoch: int = 0) -> Arrays:
     """This host's part of a batch as [pass, row, ...], with each row's number in the whole batch as "row"."""
-    rows = layout.local_rows(batch.rows)
+    rows = layout.local_rows(batch.rows, batch.width)
     indices = np.append(batch.indices, -1)[np.minimum(rows.ravel(), len(batch.indices))]
     arrays = examples.read(indices, batch.width, epoch)
     return {name: array.reshape(rows.shape + array.shape[1:]) for name, array in arrays.items()} | {"row": rows}

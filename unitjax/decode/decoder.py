@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import logging
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -20,12 +20,11 @@ from unitjax.decode.beam import beam_search
 from unitjax.decode.options import DecodeOptions
 from unitjax.decode.rules import Rules
 from unitjax.decode.state import Model, Prompts
-from unitjax.sharding import AcrossRows
+from unitjax.sharding import AcrossRows, unstack
 
 log = logging.getLogger(__name__)
 
 _SLOT_UNIT = 256
-_SHORT_PROMPT = 64
 _MOST_SHARING = 8  # samples in a row pay for each other's slots, which outweighs a shared prompt beyond this
 
 
@@ -77,10 +76,8 @@ class Decoder:
         call = functools.partial(self.sample_batch, top_k=options.top_k)
         shared = (weights, self._rules_for(options), options.seed, options.top_p)
         every = [job for group in jobs for job in group]
-        for sharing in sorted({len(job.frames) for job in every}):
-            alike = [job for job in every if len(job.frames) == sharing]
-            for index, (start, new, end), frames in self._run(alike, call, shared, sampling.CHUNK, options):
-                alike[index].frames[..., new:end] = frames[..., new - start : end - start]
+        for index, (start, new, end), frames in self._run(every, call, shared, sampling.CHUNK, options):
+            every[index].frames[..., new:end] = frames[..., new - start : end - start]
         return [np.concatenate([job.frames for job in group]) for group in jobs]
 
     def beam_search(self, weights: Any, prompts: Sequence[np.ndarray], options: DecodeOptions) -> list[Beams]:
@@ -115,25 +112,35 @@ class Decoder:
 
     def _run(
         self, jobs: list[_Job], call: Callable[..., Any], shared: tuple, chunk: int, options: DecodeOptions
-    ) -> Any:
+    ) -> Iterator[tuple[int, Window, Any]]:
         """Yields each job's index, window and result. The caller stores a result before the next window is cut."""
         if any(window.start for job in jobs for window in job.windows):
             log.info("Past its context of %d frames, the model reads a sliding window.", self._context)
+        budget = options.max_tokens or self._max_tokens
         work = sum(len(job.windows) for job in jobs)
         with tqdm(total=work, unit="window", delay=5, disable=None, leave=False) as progress:
             for turn in range(max((len(job.windows) for job in jobs), default=0)):
-                due = [index for index, job in enumerate(jobs) if turn < len(job.windows)]
-                rows = [_row(jobs[index], jobs[index].windows[turn]) for index in due]
-                slots = [row["known"] + len(jobs[0].frames) * (row["total"] - row["known"] + chunk) for row in rows]
-                budget = options.max_tokens or self._max_tokens
-                for members, batch in padded_batches(rows, slots, budget, self._mesh.size, _SLOT_UNIT):
-                    known = int(batch["known"].max())
-                    prefill = _SHORT_PROMPT if known <= _SHORT_PROMPT else round_up(known, _SLOT_UNIT)
-                    results = call(batch, *shared, prefill=prefill)
-                    for row, member in enumerate(members):
-                        index = due[member]
-                        yield (index, jobs[index].windows[turn], jax.tree.map(lambda x, row=row: x[row], results))
-                    progress.update(len(members))
+                for (hypotheses, prefill), rows in _alike(jobs, turn).items():
+                    indices = list(rows)
+                    slots = [max(r["known"] + hypotheses * (r["total"] - r["known"] + chunk), prefill) for r in rows.values()]
+                    for members, batch in padded_batches(list(rows.values()), slots, budget, self._mesh.size, _SLOT_UNIT):
+                        results = unstack(call(batch, *shared, prefill=prefill), len(members))
+                        for member, result in zip(members, results, strict=True):
+                            yield indices[member], jobs[indices[member]].windows[turn], result
+                        progress.update(len(members))
+
+
+def _alike(jobs: Sequence[_Job], turn: int) -> dict[tuple[int, int], dict[int, dict[str, Any]]]:
+    """The rows of this turn's windows, by their number of hypotheses and their prefill's width.
+
+    A prompt is always prefilled at the width that it would get alone: another one rounds differently.
+    """
+    groups: dict[tuple[int, int], dict[int, dict[str, Any]]] = {}
+    for index, job in enumerate(jobs):
+        if turn < len(job.windows):
+            row = _row(job, job.windows[turn])
+            groups.setdefault((len(job.frames), round_up(row["known"], _SLOT_UNIT)), {})[index] = row
+    return groups
 
 
 def _prompts(batch: dict[str, Any]) -> Prompts:

@@ -1,8 +1,9 @@
 """Sampling, as one compiled loop. Axes are those of `state`.
 
-Units mostly repeat, so each pass guesses that they will and scores several positions at once. It keeps
-them up to the first wrong guess. A frame's random draw depends on its time, not on the pass that reaches
-it, so the result is that of going a frame at a time.
+Each pass scores several positions at once, on a guess of the frames to come, and keeps them up to the first
+wrong guess. A channel is guessed to do what the pass before found for it, and then to stay on its unit. A
+frame's random draw depends on its time, not on the pass that reaches it, so those guesses are mostly right,
+and the result is that of going a frame at a time.
 """
 
 from typing import Any
@@ -12,9 +13,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from unitjax.decode.rules import Rules
-from unitjax.decode.state import Hypotheses, Model, Prompts, advance, frames_at, read_chunk, read_prompts, write_frames
+from unitjax.decode.state import Hypotheses, Model, Prompts, advance, frames_at, read_chunk, read_prompts
 
-CHUNK = 3
+CHUNK = 5
 
 
 def sample(
@@ -31,34 +32,29 @@ def sample(
 ) -> Array:
     """Frames [B, K, C, T]. `salts` [B, K, T] are folded into the key to give each frame's draw."""
     state, _, cache = read_prompts(model, prompts, rules, salts.shape[1], prefill)
+    channels, vocabulary = rules.allowed.shape
+    draw = jnp.vectorize(
+        lambda salt: jax.random.gumbel(jax.random.fold_in(key, salt), (channels, vocabulary)), signature="()->(c,v)"
+    )
 
     def extend(carry: tuple[Hypotheses, Any]) -> tuple[Hypotheses, Any]:
         state, cache = carry
-        times = state.length[..., None] + jnp.arange(chunk)
-        guess = _guess(state, frames_at(prompts.given[:, None], times, rules.start), rules.start)
-        state = state._replace(frames=write_frames(state.frames, guess, state.length))
+        state = state._replace(frames=jnp.where(prompts.given[:, None] >= 0, prompts.given[:, None], state.frames))
         answer, cache = read_chunk(model, prompts, rules, state, cache, chunk)
+        times = state.length[..., None] + jnp.arange(chunk)
+        noise = draw(jnp.take_along_axis(salts, times, -1, mode="clip")).swapaxes(2, 3)
+        chosen = (keep_likeliest(answer.scores, top_k, top_p) + noise).argmax(-1)
 
-        scores = keep_likeliest(answer.scores, top_k, top_p)
-        channels, vocabulary = rules.allowed.shape
-        draw = jnp.vectorize(
-            lambda salt: jax.random.gumbel(jax.random.fold_in(key, salt), (channels, vocabulary)), signature="()->(c,v)"
-        )
-        chosen = (scores + draw(jnp.take_along_axis(salts, times, -1, mode="clip")).swapaxes(2, 3)).argmax(-1)
-        right = (chosen == guess).all(2).at[..., -1].set(False)
-        count = jnp.minimum(right.argmin(-1) + 1, prompts.total[:, None] - state.length)
+        right = (chosen == frames_at(state.frames, times, rules.start)).at[..., -1].set(False)
+        first_wrong = right.argmin(-1, keepdims=True)
+        chosen = jnp.take_along_axis(chosen, jnp.minimum(jnp.arange(chunk), first_wrong), -1)
+        count = jnp.minimum(first_wrong.min((2, 3)) + 1, prompts.total[:, None] - state.length)
         return advance(state, answer, chosen, count, prompts.total), cache
 
-    return lax.while_loop(lambda carry: (carry[0].length < prompts.total[:, None]).any(), extend, (state, cache))[
-        0
-    ].frames
+    def unfinished(carry: tuple[Hypotheses, Any]) -> Array:
+        return (carry[0].length < prompts.total[:, None]).any()
 
-
-def _guess(state: Hypotheses, given: Array, start: int) -> Array:
-    guesses = [frames_at(state.frames, state.length[..., None] - 1, start)]
-    for frame in jnp.split(given, given.shape[-1], -1):
-        guesses.append(jnp.where(frame >= 0, frame, guesses[-1]))
-    return jnp.concatenate(guesses[1:], -1)
+    return lax.while_loop(unfinished, extend, (state, cache))[0].frames
 
 
 def keep_likeliest(scores: Array, top_k: int | None, top_p: Array | float | None) -> Array:

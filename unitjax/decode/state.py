@@ -34,7 +34,7 @@ class Prompts(NamedTuple):
 
 
 class Hypotheses(NamedTuple):
-    frames: Array  # [B, K, C, T]
+    frames: Array  # [B, K, C, T]; past `length`, a guess
     length: Array  # [B, K]: frames decided; the last of them has not been read yet
     holds: Holds  # [B, K, C, 1]
     visible: Array  # [B, K, S]: the slots that hold its past
@@ -119,10 +119,10 @@ def advance(state: Hypotheses, chunk: Chunk, chosen: Array, count: Array, total:
 
 
 def write_frames(frames: Array, new: Array, start: Array) -> Array:
-    """Puts `new` [B, K, C, W] into `frames` from time `start` [B, K] on."""
+    """Puts `new` [B, K, C, W] into `frames` from time `start` [B, K] on, and its last frame over all the rest."""
     offset = jnp.arange(frames.shape[-1]) - start[..., None, None]
     for index in range(new.shape[-1]):
-        frames = jnp.where(offset == index, new[..., index, None], frames)
+        frames = jnp.where(offset >= index, new[..., index, None], frames)
     return frames
 
 

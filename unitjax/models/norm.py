@@ -7,6 +7,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
+from unitjax.models.numerics import row_sums
+
 _EPSILON = 1e-5
 _dot = functools.partial(jnp.dot, precision=lax.Precision.HIGHEST)
 
@@ -25,8 +27,8 @@ def _normalize(x: Array, scale: Array, bias: Array) -> Array:
 
 
 def _forward(x: Array, scale: Array, bias: Array) -> tuple[Array, tuple[Array, ...]]:
-    mean = x.mean(-1, keepdims=True)
-    gain = lax.rsqrt(jnp.maximum((x * x).mean(-1, keepdims=True) - mean * mean, 0) + _EPSILON)
+    mean = row_sums(x) / len(scale)
+    gain = lax.rsqrt(jnp.maximum(row_sums(x * x) / len(scale) - mean * mean, 0) + _EPSILON)
     return (x - mean) * gain * scale + bias, (x, mean, gain, scale)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from unitjax.options import Kernel
@@ -37,6 +38,19 @@ def product(equation: str, left: Array, right: Array, dtype: Any) -> Array:
     return jnp.einsum(
         equation, left.astype(dtype), right.astype(dtype), precision=precision, preferred_element_type=jnp.float32
     )
+
+
+def row_sums(x: Array) -> Array:
+    """Sums over the last axis, which stays. On a CPU they round the same way whatever the shape.
+
+    A plain sum does not, and bfloat16 would magnify that until a prompt's samples depended on its batch.
+    """
+
+    def by_product(x: Array) -> Array:
+        ones = np.repeat(np.eye(1, 8, dtype=np.float32), x.shape[-1], 0)  # one column would become a plain sum
+        return (x.reshape(-1, x.shape[-1]) @ ones)[:, :1].reshape(*x.shape[:-1], 1)
+
+    return lax.platform_dependent(x, cpu=by_product, default=lambda x: x.sum(-1, keepdims=True))
 
 
 def project(x: Array, weight: Array, numerics: Numerics) -> Array:

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
 from unitjax import runtime
@@ -22,7 +21,7 @@ from unitjax.errors import UserError
 from unitjax.models.ensemble import Ensemble
 from unitjax.models.numerics import Numerics
 from unitjax.models.parameters import Params, for_inference
-from unitjax.sharding import AcrossRows, device_mesh, place
+from unitjax.sharding import AcrossRows, device_mesh, place, unstack
 from unitjax.tasks.dialogue import Dialogue
 from unitjax.training.checkpoints import Checkpoint
 from unitjax.training.step import Evaluator, add_up
@@ -186,15 +185,13 @@ class DialogueModel:
                 rows.append(row | {"source": np.pad(source[:, start:end], ((0, 0), (bos, 0)), constant_values=BOS)})
                 owners.append((index, slice(bos + new - start, bos + end - start)))
 
-        results: list[Any] = [None] * len(rows)
+        results: dict[int, Any] = {}
         lengths = [new.stop for _, new in owners]
         for members, batch in padded_batches(rows, lengths, self._pass_frames(), self._mesh.size, _PASS_UNIT):
-            computed = compute(batch, self._params)
-            for row, member in enumerate(members):
-                results[member] = jax.tree.map(lambda x, row=row: x[row], computed)
+            results.update(zip(members, unstack(compute(batch, self._params), len(members)), strict=True))
         pieces: list[list[Any]] = [[] for _ in dialogues]
-        for (index, new), result in zip(owners, results, strict=True):
-            pieces[index].append((result, new))
+        for row, (index, new) in enumerate(owners):
+            pieces[index].append((results[row], new))
         return pieces
 
     def _ensemble(self, params: Sequence[Params], temperature: Any = None) -> Ensemble:

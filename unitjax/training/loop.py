@@ -17,6 +17,7 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 from unitjax.data.pipeline import Layout, Source, fingerprint, training_batches
 from unitjax.models.parameters import Blueprint, Params
 from unitjax.options import Count, Kernel, Natural, Precision, options
+from unitjax.runtime import pass_frames
 from unitjax.sharding import device_mesh, local_positions, place
 from unitjax.training.checkpoints import Saver
 from unitjax.training.metrics import MetricsLog
@@ -74,7 +75,7 @@ class Job:
     training: Sequence[Source]
     validation: Source | None
     manifest: dict[str, Any]
-    initial_params: Params | None = None
+    initial_params: Params | None = None  # emptied once they are on the devices
     prefetch: int = 4
 
 
@@ -97,7 +98,7 @@ def fit(job: Job, run: Run, config: TrainConfig, optimizer: OptimizerConfig) -> 
     abstract = abstract_state(job.blueprint.shapes, mesh, sharded=config.fully_sharded)
     update = compile_update(job.objective, optimizer, config.max_update, abstract)
     evaluate, seed = Evaluator(job.objective, mesh), place(np.uint32(config.seed), mesh)
-    layout = Layout(mesh.size, local_positions(mesh), config.update_freq)
+    layout = Layout(mesh.size, local_positions(mesh), config.update_freq, pass_frames())
     steps = range(run.step, max(config.max_update, run.step))
     step, metrics, stop = run.step, None, None
 
@@ -151,6 +152,7 @@ def _initial_state(job: Job, abstract: State, seed: int) -> State:
     """Built by a compiled program, so that no device ever holds more than its share."""
     if job.initial_params is not None:
         params = jax.device_put(job.initial_params, shardings(abstract.params))
+        job.initial_params.clear()
         return jax.jit(State.fresh, out_shardings=shardings(abstract), donate_argnums=0)(params)
 
     def initialize(seed: jax.Array) -> State:

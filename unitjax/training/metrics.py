@@ -6,7 +6,6 @@ import time
 from pathlib import Path
 from typing import Any
 
-import tensorboardX
 from etils import epath
 
 from unitjax.files import replacing
@@ -20,6 +19,8 @@ class MetricsLog(contextlib.AbstractContextManager["MetricsLog"]):
     """Starts by dropping what a killed run wrote after its last checkpoint, so that each step stands once."""
 
     def __init__(self, run: epath.Path, step: int):
+        import tensorboardX  # slow to import, and only training needs it
+
         self._path = run / "metrics.jsonl"
         old = self._path.read_text(encoding="utf-8").splitlines(keepends=True) if self._path.exists() else []
         self._lines = [line for line in old if line.endswith("}\n") and json.loads(line)["step"] <= step]
