@@ -23,7 +23,9 @@ def attention_with_a_mask_per_query(queries, keys, values, numerics, *, dropout_
     queries, keys, values = (x.swapaxes(2, 3) for x in (queries * queries.shape[-1] ** -0.5, keys, values))
     scores = product("...qd,...kd->...qk", queries, keys, jnp.float32)
     weights = jax.nn.softmax(jnp.where(jnp.tri(time, dtype=bool), scores, -jnp.inf))
-    return product("...qk,...kd->...qd", dropout(weights, dropout_rate, noise), values, jnp.float32).swapaxes(2, 3), None
+    return product("...qk,...kd->...qd", dropout(weights, dropout_rate, noise), values, jnp.float32).swapaxes(
+        2, 3
+    ), None
 
 
 FORMS = {
@@ -59,7 +61,8 @@ def main(data: Path, lines: int = 2, updates: int = 400, seeds: tuple[int, ...] 
                 best = min(curve, key=lambda line: line["valid_loss"])
                 runs.append(best["valid_loss"])
                 nll = min(line["valid_edge_nll"] for line in curve)
-                print(f"  seed {seed}: {runs[-1]:.3f} at step {best['step']}, {curve[-1]['valid_loss']:.3f} at the end; best edge NLL {nll:.3f}")
+                print(f"  seed {seed}: {runs[-1]:.3f} at step {best['step']}", end=", ")
+                print(f"{curve[-1]['valid_loss']:.3f} at the end; best edge NLL {nll:.3f}")
             print(f"{form}: mean {statistics.mean(runs):.3f}, from {min(runs):.3f} to {max(runs):.3f}", flush=True)
 
 

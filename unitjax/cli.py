@@ -18,7 +18,6 @@ from unitjax.errors import UserError
 from unitjax.options import Kernel, Precision, options
 
 T = TypeVar("T")
-Inline = tyro.conf.OmitArgPrefixes
 
 
 @options
@@ -45,22 +44,21 @@ def _one_word(info: PrimitiveTypeInfo) -> PrimitiveConstructorSpec | None:
     kinds = _alternatives(info.type)
     if dataclasses.is_dataclass(info.type) or (info.type is bool and tyro.conf.FlagConversionOff not in info.markers):
         return None
-    if (
-        not isinstance(typing.get_origin(kinds[0]) or kinds[0], type)
-        and typing.get_origin(kinds[0]) is not typing.Literal
-    ):
+    origins: list[Any] = [typing.get_origin(kind) or kind for kind in kinds]
+    if not isinstance(origins[0], type) and origins[0] is not typing.Literal:
         return None  # tyro also asks about an annotation's constraints
-    listed = any(typing.get_origin(kind) is tuple for kind in kinds)
+    listed = tuple in origins
 
     def read(words: list[str]) -> Any:
-        if type(None) in kinds and words[0].lower() == "none" and typing.Literal not in map(typing.get_origin, kinds):
+        # The break mode "none" is not None.
+        if type(None) in kinds and (words[0] == "None" if typing.Literal in origins else words[0].lower() == "none"):
             return None
         return tuple(filter(None, map(str.strip, words[0].strip("()[]").split(",")))) if listed else words[0]
 
     def show(value: Any) -> list[str]:
         return [",".join(map(str, value)) if isinstance(value, tuple) else str(value)]
 
-    choices = typing.get_args(kinds[0]) if typing.get_origin(kinds[0]) is typing.Literal else ()
+    choices = typing.get_args(kinds[0]) if origins[0] is typing.Literal else ()
     metavar = f"{{{','.join(choices)}}}" if choices else "A,B" if listed else kinds[0].__name__.upper()
     return PrimitiveConstructorSpec(1, metavar, read, lambda value: True, show)
 

@@ -3,6 +3,8 @@
 import dataclasses
 import json
 
+from tyro.conf import OmitArgPrefixes
+
 from unitjax import cli
 from unitjax.data.blocks import BreakMode
 from unitjax.hosts import Hosts
@@ -13,7 +15,7 @@ from unitjax.options import Count, Natural, options
 class Arguments:
     """Prints a model's metrics on a split as one JSON object."""
 
-    model: cli.Inline[cli.ModelArguments]
+    model: OmitArgPrefixes[cli.ModelArguments]
     data: str | None = None
     """The data folder; by default the one that the run trained on."""
     split: str = "valid"
@@ -28,7 +30,7 @@ class Arguments:
     """Skip and count blocks over the position limit, instead of refusing them."""
     max_tokens: Count | None = None
     """Frames in one pass, over all devices."""
-    hosts: cli.Inline[Hosts] = dataclasses.field(default_factory=Hosts)
+    hosts: OmitArgPrefixes[Hosts] = dataclasses.field(default_factory=Hosts)
 
 
 def main() -> None:

@@ -6,6 +6,8 @@ import json
 import os
 from pathlib import Path
 
+from tyro.conf import OmitArgPrefixes
+
 from unitjax import cli
 from unitjax.data.records import read_records
 from unitjax.decode.options import DecodeOptions
@@ -19,7 +21,7 @@ from unitjax.options import Count, options
 class Arguments:
     """Continues dialogues, by sampling or by beam search."""
 
-    model: cli.Inline[cli.ModelArguments]
+    model: OmitArgPrefixes[cli.ModelArguments]
     input: Path
     """Prompts, one record a line with a string of units for each channel. <unk> marks a frame to fill."""
     output: Path
@@ -28,8 +30,8 @@ class Arguments:
     """The folder of a .pt file's dictionaries, if they are not beside it."""
     nbest: Count | None = None
     """Write this many hypotheses of the beam, each with its rank and score."""
-    decoding: cli.Inline[DecodeOptions] = dataclasses.field(default_factory=DecodeOptions)
-    hosts: cli.Inline[Hosts] = dataclasses.field(default_factory=Hosts)
+    decoding: OmitArgPrefixes[DecodeOptions] = dataclasses.field(default_factory=DecodeOptions)
+    hosts: OmitArgPrefixes[Hosts] = dataclasses.field(default_factory=Hosts)
 
     def __post_init__(self) -> None:
         if (self.nbest or 0) > (self.decoding.beam or 0):

@@ -78,4 +78,4 @@ class AcrossRows:
 def unstack(tree: Any, rows: int) -> list[Any]:
     """The first `rows` rows of a batch of results, each as a tree of its own."""
     leaves, structure = jax.tree.flatten(tree)
-    return [structure.unflatten(leaf[row] for leaf in leaves) for row in range(rows)]
+    return [jax.tree.unflatten(structure, [leaf[row] for leaf in leaves]) for row in range(rows)]

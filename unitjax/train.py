@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import tyro
+from tyro.conf import OmitArgPrefixes
 
 from unitjax import cli
 from unitjax.hosts import Hosts
@@ -20,7 +21,7 @@ class Arguments:
 
     workdir: str | None = None
     """Where the run is kept, a folder or gs://...; by default runs/NAME, after the config."""
-    hosts: cli.Inline[Hosts] = dataclasses.field(default_factory=Hosts)
+    hosts: OmitArgPrefixes[Hosts] = dataclasses.field(default_factory=Hosts)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -122,9 +122,7 @@ def main(arguments):
         measure(sys.executable, "unitjax", "make_model", "float32", {})
         machine = measure(sys.executable, "unitjax", "product_rate", arguments.precision, {})
         print(f"{machine['device']}, {os.cpu_count()} cores: {machine['rate'] / 1e9:,.0f} GFLOP/s in a large product\n")
-        print(
-            "| Work | unitjax, s | fairseq, s | Ratio | First, with compiling, s | Peak GB, ours / theirs | Of the rate |"
-        )
+        print("| Work | unitjax, s | fairseq, s | Ratio | Cold, s | Peak GB, ours / theirs | Of the rate |")
         print("|---" * 7 + "|")
         for case in cases:
             inputs.write_prompts(units, case.settings.get("prompts", [case.settings.get("prompt", 1)]))

@@ -10,9 +10,8 @@ from unitjax.runtime import choose_numerics
 
 
 def tiny_model(**changes):
-    config = ModelConfig(
-        decoder_layers=2, decoder_embed_dim=16, decoder_ffn_embed_dim=24, decoder_attention_heads=2, **changes
-    )
+    shape = {"decoder_layers": 2, "decoder_embed_dim": 16, "decoder_ffn_embed_dim": 24, "decoder_attention_heads": 2}
+    config = ModelConfig(**shape | changes)
     sizes = Sizes(vocabulary=12, output_vocabulary=12, positions=64, heads=1, durations=True)
     blueprint = Blueprint(lambda rngs: DialogueTransformer(config, sizes, choose_numerics("float32"), rngs))
     random = np.random.default_rng(0)
@@ -68,3 +67,12 @@ def test_rematerialisation_changes_no_gradient_even_with_dropout():
 
     for plain, recomputed in zip(gradients(False), gradients(True), strict=True):
         np.testing.assert_allclose(plain, recomputed, rtol=1e-4, atol=1e-4)
+
+
+def test_rematerialisation_saves_memory():
+    def bytes_needed(remat):
+        model = tiny_model(decoder_layers=6, checkpoint_activations=remat)
+        gradient = jax.jit(jax.grad(lambda model, inputs: (model(inputs)[0] ** 2).mean()))
+        return gradient.lower(model, np.zeros((32, 2, 16), int)).compile().memory_analysis().temp_size_in_bytes
+
+    assert bytes_needed(True) < 0.6 * bytes_needed(False)

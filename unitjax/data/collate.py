@@ -1,7 +1,7 @@
 """Batches of examples that are already in memory, in few shapes, and windows over long ones."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -40,6 +40,7 @@ def padded_batches(
             stacked = np.zeros((rows, *first.shape[:-1], batch.width) if first.ndim else rows, first.dtype)
             for row, index in enumerate(batch.indices):
                 array = examples[index][name]
-                stacked[(row, *map(slice, array.shape))] = array
+                place: Any = (row, *map(slice, array.shape))
+                stacked[place] = array
             arrays[name] = stacked
         yield batch.indices, arrays

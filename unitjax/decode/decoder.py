@@ -122,8 +122,12 @@ class Decoder:
             for turn in range(max((len(job.windows) for job in jobs), default=0)):
                 for (hypotheses, prefill), rows in _alike(jobs, turn).items():
                     indices = list(rows)
-                    slots = [max(r["known"] + hypotheses * (r["total"] - r["known"] + chunk), prefill) for r in rows.values()]
-                    for members, batch in padded_batches(list(rows.values()), slots, budget, self._mesh.size, _SLOT_UNIT):
+                    slots = [
+                        max(r["known"] + hypotheses * (r["total"] - r["known"] + chunk), prefill) for r in rows.values()
+                    ]
+                    for members, batch in padded_batches(
+                        list(rows.values()), slots, budget, self._mesh.size, _SLOT_UNIT
+                    ):
                         results = unstack(call(batch, *shared, prefill=prefill), len(members))
                         for member, result in zip(members, results, strict=True):
                             yield indices[member], jobs[indices[member]].windows[turn], result

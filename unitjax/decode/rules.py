@@ -9,13 +9,14 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Rules:
-    allowed: Array  # [channel, unit]: what the model may choose
+    allowed: Array | np.ndarray  # [channel, unit]: what the model may choose
     duration_temperature: Array | float = 1.0
     start: int = dataclasses.field(default=0, metadata={"static": True})  # the input at position 0
     end: int = dataclasses.field(default=0, metadata={"static": True})

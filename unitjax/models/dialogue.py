@@ -14,7 +14,16 @@ from jax import Array, lax
 
 from unitjax.models.cache import Slots
 from unitjax.models.dropout import Noise, dropout, split
-from unitjax.models.layers import Activation, LayerCache, LayerSettings, Linear, TransformerLayer, sinusoids
+from unitjax.models.layers import (
+    Activation,
+    LayerCache,
+    LayerSettings,
+    Linear,
+    TransformerLayer,
+    apply_and_recompute,
+    apply_layer,
+    sinusoids,
+)
 from unitjax.models.norm import LayerNorm
 from unitjax.models.numerics import Numerics, project
 from unitjax.options import Count, Rate, options
@@ -155,9 +164,7 @@ class DialogueTransformer(nnx.Module):
         embedding_noise, *noises = split(noise, 1 + len(self.layers))
         x = self._embed(tokens, jnp.arange(tokens.shape[-1])[None] if positions is None else positions)
         x = dropout(x, self.config.dropout, embedding_noise)
-        apply = _apply_layer
-        if self.config.checkpoint_activations and noise is not None:
-            apply = jax.checkpoint(apply)
+        apply = apply_and_recompute if self.config.checkpoint_activations else apply_layer
         updated = []
         for index, layer in enumerate(list(self.layers)[:depth]):
             x, layer_cache = apply(layer, x, noises[index], cache[index] if cache else {}, slots)
@@ -185,10 +192,3 @@ class DialogueTransformer(nnx.Module):
         elif not config.no_token_positional_embeddings:
             x += sinusoids(positions + FIRST_POSITION, config.decoder_embed_dim)[:, None]
         return x if self.embedding_norm is None else self.embedding_norm(x)
-
-
-@jax.jit  # like layers are then traced once
-def _apply_layer(
-    layer: TransformerLayer, x: Array, noise: Noise | None, cache: LayerCache, slots: Slots | None
-) -> tuple[Array, LayerCache]:
-    return layer(x, noise, cache, slots)

@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import math
-from typing import Literal
+from collections.abc import Callable
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -30,7 +31,7 @@ def _relu(x: Array) -> Array:
 # Told from the output, which the next product keeps anyway, the slope needs no array of its own.
 _relu.defjvps(lambda tangent, out, x: jnp.where(to_bits(out) != 0, tangent, 0))
 
-_ACTIVATIONS = {
+_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": _relu,
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
     "gelu_accurate": jax.nn.gelu,  # fairseq's two names for the tanh approximation
@@ -164,3 +165,22 @@ class TransformerLayer(nnx.Module):
         return {
             name: KeyValues.empty((rows, heads, size, width), settings.numerics.dtype) for name, size in sizes.items()
         }
+
+
+@jax.jit  # like layers are then traced once
+def apply_layer(
+    layer: TransformerLayer, x: Array, noise: Noise | None, cache: LayerCache, slots: Slots | None
+) -> tuple[Array, LayerCache]:
+    return layer(x, noise, cache, slots)
+
+
+def _recompute(saved: tuple[Any, ...], gradients: tuple[Array, Any]) -> tuple[Any, ...]:
+    layer, x, *rest = saved
+    # A CPU drops jax.checkpoint's barrier and reuses the first pass. Depending on the gradient prevents that.
+    x += 0 * gradients[0][..., :1]
+    backward = jax.vjp(lambda layer, x: apply_layer(layer, x, *rest)[0], layer, x)[1]
+    return *backward(gradients[0]), *[None] * len(rest)
+
+
+apply_and_recompute = jax.custom_vjp(apply_layer)
+apply_and_recompute.defvjp(lambda *inputs: (apply_layer(*inputs), inputs), _recompute)

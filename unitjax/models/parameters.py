@@ -31,7 +31,7 @@ class Blueprint(Generic[Model]):
         return parameters(self._build(nnx.Rngs(key)))
 
     def bind(self, params: Params) -> Model:
-        return nnx.merge(self._graph, self._structure.unflatten([params[name] for name in self.shapes]))
+        return nnx.merge(self._graph, jax.tree.unflatten(self._structure, [params[name] for name in self.shapes]))
 
     def check(self, params: Mapping[str, Any], origin: object) -> None:
         for name in sorted({*self.shapes, *params}):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from unitjax import runtime
-from unitjax.data.collate import padded_batches, windows
+from unitjax.data.collate import Window, padded_batches, windows
 from unitjax.data.corpus import Corpus
 from unitjax.data.dictionary import BOS, EOS, PAD, UNK
 from unitjax.data.records import Codec, Record
@@ -130,8 +130,9 @@ class DialogueModel:
         **overrides: Any,
     ) -> dict[str, Any]:
         """Metrics over a split of a data folder, by default the one trained on. `overrides` are data options."""
-        config = dataclasses.replace(self.config.data, **({"path": str(data), "dataset_impl": "auto"} if data else {}))
-        config = dataclasses.replace(config, **overrides)
+        if data:
+            overrides = {"path": str(data), "dataset_impl": "auto"} | overrides
+        config = dataclasses.replace(self.config.data, **overrides)
         if context_window:
             room = self.context - config.add_bos_token - context_window
             if room < 1 or context_window < 0:
@@ -180,7 +181,7 @@ class DialogueModel:
             source = np.pad(frames, ((0, 0), (1, 0)), constant_values=EOS)
             target = np.pad(np.where(frames < self._task.predicted, frames, UNK), ((0, 0), (0, 1)), constant_values=PAD)
             targets = run_targets(target[None], delayed=loss.delayed_duration_target, cap=loss.max_target_durations)
-            for start, new, end in windows(frames.shape[1] + read_last, self.context - bos) or [(0, 0, 0)]:
+            for start, new, end in windows(frames.shape[1] + read_last, self.context - bos) or [Window(0, 0, 0)]:
                 row = {name: np.pad(x[0, :, new:end], ((0, 0), (bos + new - start, 0))) for name, x in targets.items()}
                 rows.append(row | {"source": np.pad(source[:, start:end], ((0, 0), (bos, 0)), constant_values=BOS)})
                 owners.append((index, slice(bos + new - start, bos + end - start)))
@@ -190,8 +191,8 @@ class DialogueModel:
         for members, batch in padded_batches(rows, lengths, self._pass_frames(), self._mesh.size, _PASS_UNIT):
             results.update(zip(members, unstack(compute(batch, self._params), len(members)), strict=True))
         pieces: list[list[Any]] = [[] for _ in dialogues]
-        for row, (index, new) in enumerate(owners):
-            pieces[index].append((results[row], new))
+        for number, (index, positions) in enumerate(owners):
+            pieces[index].append((results[number], positions))
         return pieces
 
     def _ensemble(self, params: Sequence[Params], temperature: Any = None) -> Ensemble:

@@ -139,7 +139,7 @@ def fit(job: Job, run: Run, config: TrainConfig, optimizer: OptimizerConfig) -> 
                     progress.validation(metrics)
                 if record:
                     record.flush()
-                saver.save(step, state, manifest | {"seconds": progress.seconds}, metrics and metrics["loss"])
+                saver.save(step, state, manifest | {"seconds": progress.seconds}, metrics["loss"] if metrics else None)
             if stop:
                 break
         if not steps and job.validation:

@@ -1,0 +1,37 @@
+"""The programs of a config for hardware that is not there: shapes in, lowered or compiled code out."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding
+
+from unitjax.data.dictionary import Dictionary
+from unitjax.data.pipeline import Layout
+from unitjax.data.targets import run_targets
+from unitjax.models.numerics import Numerics
+from unitjax.sharding import EVERYWHERE
+from unitjax.tasks.dialogue import Dialogue
+from unitjax.training.step import BATCH, abstract_state, compile_update
+
+
+def dialogue_for(config, platform, kernel="auto"):
+    dictionary = Dictionary((str(unit), 1) for unit in range(500))
+    return Dialogue(
+        config, dict.fromkeys(["unitA", "unitB"], dictionary), Numerics(jnp.dtype("bfloat16"), kernel, platform)
+    )
+
+
+def shaped(tree, mesh, spec=EVERYWHERE):
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, spec)), tree)
+
+
+def update_and_arguments(config, mesh, platform, kernel="auto"):
+    task, data, train = dialogue_for(config, platform, kernel), config.data, config.train
+    state = abstract_state(task.blueprint.shapes, mesh, sharded=train.fully_sharded)
+    layout = Layout(mesh.size, tuple(range(mesh.size)), train.update_freq)
+    rows = layout.local_rows(data.max_tokens * train.update_freq // data.tokens_per_sample, data.tokens_per_sample)
+    tokens = np.zeros((1, 2, data.tokens_per_sample), np.int32)
+    one = {"source": tokens, **run_targets(tokens, delayed=True, cap=None)}
+    batch = {name: np.broadcast_to(array, rows.shape + array.shape[1:]) for name, array in one.items()} | {"row": rows}
+    update = compile_update(task, config.optimizer, train.max_update, state)
+    return update, (state, shaped(batch, mesh, BATCH), shaped(np.uint32(0), mesh))

@@ -1,0 +1,55 @@
+"""The published configs lower for accelerators. That shows that the programs are valid, not how they run."""
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import AbstractMesh, AxisType
+
+import unitjax
+from experiments.abstract import dialogue_for, shaped, update_and_arguments
+from unitjax.decode.decoder import Decoder
+from unitjax.decode.rules import Rules
+from unitjax.models.ensemble import Ensemble
+from unitjax.sharding import AXIS, ROWS
+
+TARGETS = [("tpu", "tpu", "auto"), ("cuda", "gpu", "blockwise")]
+
+
+def mesh_of(devices):
+    return AbstractMesh((devices,), (AXIS,), (AxisType.Auto,))
+
+
+def lowered(function, target, *arguments, **static):
+    """Exporting refuses callbacks, so a program that passes never returns to Python."""
+    exported = jax.export.export(function, platforms=[target])(*arguments, **static)
+    assert ("tpu_custom_call" in exported.mlir_module()) == (target == "tpu")
+    assert "6144x6144" not in exported.mlir_module()
+    return exported
+
+
+@pytest.mark.parametrize(("target", "platform", "kernel"), TARGETS)
+@pytest.mark.parametrize("name", ["dgslm_base", "dgslm_big"])
+def test_the_update_lowers(name, target, platform, kernel):
+    update, arguments = update_and_arguments(unitjax.load_config(name), mesh_of(8), platform, kernel)
+    assert lowered(update, target, *arguments).nr_devices == 8
+
+
+def test_the_big_model_lowers_fully_sharded_over_256_tpu_devices():
+    changes = {"train.fully_sharded": True, "data.max_tokens": 256 * 6144, "train.update_freq": 1}
+    update, arguments = update_and_arguments(unitjax.load_config("dgslm_big", changes), mesh_of(256), "tpu")
+    assert lowered(update, "tpu", *arguments).nr_devices == 256
+    leaves = jax.tree.leaves(arguments[0])
+    assert sum(np.prod(x.sharding.shard_shape(x.shape)) for x in leaves) < sum(x.size for x in leaves) / 150
+
+
+@pytest.mark.parametrize(("target", "platform", "kernel"), TARGETS)
+@pytest.mark.parametrize("name", ["dgslm_base", "dgslm_big"])
+def test_each_decoder_lowers_as_one_program(name, target, platform, kernel):
+    task, mesh = dialogue_for(unitjax.load_config(name), platform, kernel), mesh_of(4)
+    rules = Rules(np.ones((2, 504), bool), np.float32(1))
+    decoder = Decoder(lambda params: Ensemble([task.blueprint.bind(params)]), rules, mesh, 6144, 6144)
+    rows = {"given": np.zeros((4, 2, 2048), "i4"), "known": np.zeros(4, "i4"), "total": np.zeros(4, "i4")}
+    batch = shaped(rows | {"salts": np.zeros((4, 1, 2048), "u4")}, mesh, ROWS)
+    shared = shaped((task.blueprint.shapes, rules, np.uint32(0), np.float32(0.9)), mesh)
+    assert lowered(decoder.sample_batch.compiled, target, batch, shared, prefill=1536, top_k=20).nr_devices == 4
+    assert lowered(decoder.search_batch.compiled, target, batch, shared[:2], prefill=1536, beam=5).nr_devices == 4

@@ -1,0 +1,189 @@
+import shutil
+
+import jax
+import numpy as np
+import pytest
+
+import unitjax
+from tests.support import DIALOGUE, assert_same_weights, losses, read_jsonl, tiny_config, weights, write_channels
+from unitjax import UserError
+from unitjax.tasks import export, read_checkpoint
+from unitjax.training import loop
+from unitjax.training.optimizer import OptimizerConfig, learning_rate
+from unitjax.training.run import Run
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    workdir = tmp_path_factory.mktemp("unbroken")
+    unitjax.fit(tiny_config({"train.keep_interval_updates": 2}), workdir)
+    return workdir
+
+
+@pytest.fixture
+def halfway(unbroken, tmp_path):
+    """A run that was killed after logging step 8 and before saving it."""
+    shutil.copytree(unbroken, tmp_path / "run")
+    (tmp_path / "run/checkpoints/8").rename(tmp_path / "run/checkpoints/8.orbax-checkpoint-tmp")
+    with (tmp_path / "run/metrics.jsonl").open("a") as file:
+        file.write('{"step": 9, "lo')
+    return tmp_path / "run"
+
+
+def test_a_run_learns_and_logs(unbroken):
+    lines = read_jsonl(unbroken / "metrics.jsonl")
+    assert [step for step, _ in losses(unbroken)] == list(range(1, 9))
+    (first, before), (second, after) = [(line["step"], line["valid_loss"]) for line in lines if "loss" not in line]
+    assert (first, second) == (4, 8) and after < before
+    assert sorted(line["seconds"] for line in lines) == [line["seconds"] for line in lines]
+    assert any(b"valid_edge_nll" in path.read_bytes() for path in (unbroken / "tensorboard").iterdir())
+
+
+def test_a_resumed_run_equals_an_unbroken_one(unbroken, halfway):
+    unitjax.fit(tiny_config(), halfway)
+    assert losses(halfway) == losses(unbroken)
+    assert_same_weights(halfway, unbroken)
+
+
+def test_accumulation_changes_nothing_and_is_announced_on_resuming(unbroken, halfway, caplog):
+    unitjax.fit(tiny_config({"data.max_tokens": 48, "train.update_freq": 4}), halfway)
+    np.testing.assert_allclose(losses(halfway), losses(unbroken), rtol=1e-5)
+    assert "train.update_freq from 1 to 4" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"data.max_tokens": 96}, "frames in an update"),
+        ({"model.decoder_attention_heads": 4}, "model.decoder_attention_heads from 2 to 4"),
+        ({"train.seed": 2}, "train.seed"),
+    ],
+)
+def test_resuming_with_other_batches_or_another_model_is_refused(halfway, change, message):
+    before = (halfway / "metrics.jsonl").read_bytes()
+    with pytest.raises(UserError, match=message):
+        unitjax.fit(tiny_config(change), halfway)
+    assert (halfway / "metrics.jsonl").read_bytes() == before
+
+
+def test_resuming_on_other_units_is_refused(halfway, tmp_path):
+    data = shutil.copytree(DIALOGUE / "text", tmp_path / "data")
+    shutil.copy(data / "train.unitA", data / "train.unitB")
+    with pytest.raises(UserError, match="the training data"):
+        unitjax.fit(tiny_config({"data.path": data}), halfway)
+
+
+def test_a_second_trainer_is_refused(halfway):
+    with Run(halfway), pytest.raises(UserError, match="Another trainer"):
+        unitjax.fit(tiny_config(), halfway)
+
+
+def test_a_non_finite_loss_stops_the_run_and_leaves_the_last_good_checkpoint(unbroken, halfway):
+    with pytest.raises(UserError, match="not finite at step 6"):
+        unitjax.fit(tiny_config({"optimizer.lr": 1e30}), halfway)
+    assert_same_weights(halfway, unbroken / "checkpoints/4")
+
+
+def test_the_best_checkpoint_is_kept_beside_the_latest_across_a_restart(halfway):
+    outcome = unitjax.fit(tiny_config({"optimizer.lr": 3, "train.max_update": 12}), halfway)
+    assert sorted(path.name for path in (halfway / "checkpoints").iterdir()) == ["12", "4"]
+    assert outcome.best.name == "4"
+
+
+def test_an_over_long_validation_line_is_refused_before_the_first_update(tmp_path):
+    write_channels(tmp_path, unitA=["1 2 3"])
+    write_channels(tmp_path, "valid", unitA=["1 2", "1 " * 40])
+    with pytest.raises(UserError, match="1 of the 2 blocks"):
+        unitjax.fit(tiny_config({"data.path": tmp_path, "data.sample_break_mode": "eos"}), tmp_path / "run")
+    assert not (tmp_path / "run/metrics.jsonl").exists()
+
+
+def test_three_channels_train_in_bfloat16_and_generate_after_the_run_is_moved_and_its_data_deleted(tmp_path):
+    lines = {
+        name: [" ".join(map(str, np.roll([0, 0, 1, 2, 2, 3, 499], shift)))] * 9 for shift, name in enumerate("abc")
+    }
+    changes = {"data.path": write_channels(tmp_path / "data", **lines), "train.precision": "bfloat16"}
+    changes |= {"loss.main_and_cross_weights": (1, 1), "data.output_dictionary_size": 8, "data.add_bos_token": True}
+    changes |= {"model.share_decoder_input_output_embed": False, "model.checkpoint_activations": True}
+    unitjax.fit(tiny_config(changes), tmp_path / "run")
+    shutil.rmtree(tmp_path / "data")
+    model = unitjax.load((tmp_path / "run").rename(tmp_path / "moved"))
+    (result,) = model.sample([{"a": "499", "b": "3", "c": "<unk>"}], frames=200, temperature=5)
+    assert result["a"].startswith("499 ") and set(result["c"].split()) == {"0", "1", "2", "3"}
+
+
+def test_a_run_starts_from_a_fairseq_checkpoint_once_the_architecture_agrees(tmp_path):
+    changes = {"data.path": DIALOGUE / "bin", "train.finetune_from_model": str(DIALOGUE / "dlm5.pt")}
+    with pytest.raises(UserError, match=r"add: .*--config\.model\.decoder_attention_heads=4"):
+        unitjax.fit(tiny_config(changes), tmp_path)
+    parent = read_checkpoint(DIALOGUE / "dlm5.pt", DIALOGUE / "bin")
+    changes |= {"model": parent.manifest["config"]["model"], "train.max_update": 1}
+    unitjax.fit(tiny_config(changes), tmp_path)
+    for name, value in weights(tmp_path).items():
+        np.testing.assert_allclose(value, parent.params[name], atol=1e-6)
+
+
+def test_the_loop_fetches_nothing_between_logs_and_only_waits_for_the_update_before(tmp_path, monkeypatch):
+    events, compile_update, fetch, wait = [], loop.compile_update, jax.device_get, jax.block_until_ready
+
+    class Opaque:
+        """Statistics that give nothing away unless they are fetched."""
+
+        def __init__(self, stats):
+            self.stats, self.step = stats, 1 + events.count("update")
+
+    def watched(*arguments):
+        update = compile_update(*arguments)
+
+        def call(*inputs):
+            state, stats = update(*inputs)
+            hidden = Opaque(stats)
+            events.append("update")
+            return state, hidden
+
+        return call
+
+    def watched_fetch(tree):
+        if isinstance(tree, list) and isinstance(tree[0], Opaque):
+            events.append(f"fetch {tree[0].step}-{tree[-1].step}")
+            tree = [each.stats for each in tree]
+        return fetch(tree)
+
+    def watched_wait(value):
+        if isinstance(value, Opaque):
+            events.append(f"wait {value.step}")
+        return wait(value)
+
+    monkeypatch.setattr(loop, "compile_update", watched)
+    monkeypatch.setattr(jax, "device_get", watched_fetch)
+    monkeypatch.setattr(jax, "block_until_ready", watched_wait)
+    unitjax.fit(tiny_config({"train.log_interval": 2, "train.max_update": 4}), tmp_path)
+    assert ", ".join(events) == "update, update, wait 1, update, wait 2, fetch 1-2, update, wait 3, wait 4, fetch 3-4"
+
+
+def test_a_range_of_steps_can_be_profiled(halfway):
+    unitjax.fit(tiny_config({"train.profile_steps": (6, 7)}), halfway)
+    assert len(list((halfway / "tensorboard").rglob("*.xplane.pb"))) == 1
+
+
+def test_an_export_holds_the_mean_of_the_last_checkpoints_and_no_optimizer_or_path(unbroken, tmp_path):
+    export(unbroken, tmp_path / "mean", average=2)
+    first, second = (weights(unbroken / f"checkpoints/{step}") for step in (4, 8))
+    for name, value in weights(tmp_path / "mean").items():
+        np.testing.assert_allclose(value, (first[name] + second[name]) / 2, rtol=1e-6)
+    assert not (tmp_path / "mean/moments").exists()
+    assert str(DIALOGUE) not in (tmp_path / "mean/_CHECKPOINT_METADATA").read_text()
+    with pytest.raises(UserError, match="too few to average 3"):
+        export(unbroken, tmp_path / "other", average=3)
+    with pytest.raises(UserError, match="already exists"):
+        export(unbroken, tmp_path / "mean")
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "expected"),
+    [("inverse_sqrt", [0.5, 0.378]), ("fixed", [1, 1]), ("cosine", [0.5, 0]), ("polynomial_decay", [0.5, 0])],
+)
+def test_schedules(scheduler, expected):
+    config = OptimizerConfig(lr=1, lr_scheduler=scheduler, warmup_updates=10, warmup_init_lr=0.2)
+    rates = [learning_rate(config, np.int32(done), 70) for done in (0, 5, 10, 40, 70)]
+    np.testing.assert_allclose(rates, [0.2, 0.6, 1, *expected], atol=1e-3)
