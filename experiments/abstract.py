@@ -31,7 +31,7 @@ def update_and_arguments(config, mesh, platform, kernel="auto"):
     layout = Layout(mesh.size, tuple(range(mesh.size)), train.update_freq)
     rows = layout.local_rows(data.max_tokens * train.update_freq // data.tokens_per_sample, data.tokens_per_sample)
     tokens = np.zeros((1, 2, data.tokens_per_sample), np.int32)
-    one = {"source": tokens, **run_targets(tokens, delayed=True, cap=None)}
+    one = run_targets(tokens, tokens, delayed=True, cap=None)
     batch = {name: np.broadcast_to(array, rows.shape + array.shape[1:]) for name, array in one.items()} | {"row": rows}
     update = compile_update(task, config.optimizer, train.max_update, state)
     return update, (state, shaped(batch, mesh, BATCH), shaped(np.uint32(0), mesh))

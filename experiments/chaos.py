@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import random
 import re
 import resource
@@ -90,7 +91,8 @@ def main(kills: int = 20, seed: int = 0, small_disk: Path | None = None):
     dice = random.Random(seed)
     moments = sorted(dice.sample(range(1, STEPS - 60), kills + 1))
     full_at, mid_save = dice.choice(moments), 0
-    with tempfile.TemporaryDirectory(dir=small_disk) as folder:
+    with tempfile.TemporaryDirectory(dir=small_disk) as folder, tempfile.TemporaryDirectory() as cache:
+        os.environ["UNITJAX_CACHE"] = cache
         whole, broken = Path(folder, "whole"), Path(folder, "broken")
         finish(start(whole))
         for step in moments:

@@ -9,6 +9,7 @@ import traceback
 import types
 import typing
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Annotated, Any, NoReturn, TypeVar
 
 import tyro
@@ -53,7 +54,12 @@ def _one_word(info: PrimitiveTypeInfo) -> PrimitiveConstructorSpec | None:
         # The break mode "none" is not None.
         if type(None) in kinds and (words[0] == "None" if typing.Literal in origins else words[0].lower() == "none"):
             return None
-        return tuple(filter(None, map(str.strip, words[0].strip("()[]").split(",")))) if listed else words[0]
+        if Path in kinds and "://" in words[0]:
+            raise ValueError("this must be a local path")
+        if not listed:
+            return words[0]
+        inner = words[0][1:-1] if words[0][:1] + words[0][-1:] in ("()", "[]") else words[0]
+        return tuple(filter(None, map(str.strip, inner.split(","))))
 
     def show(value: Any) -> list[str]:
         return [",".join(map(str, value)) if isinstance(value, tuple) else str(value)]
@@ -79,6 +85,8 @@ def run(main: Callable[[], int | None]) -> NoReturn:
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
     log.propagate = False
+    # Orbax logs a failed save from each of its threads, and then raises it in ours.
+    logging.getLogger("absl").addFilter(lambda record: not record.exc_info)
     # Looking for cycles among JAX's modules, while they load and again at exit, costs a command about a second.
     gc.set_threshold(200_000)
     try:
@@ -100,6 +108,4 @@ def run(main: Callable[[], int | None]) -> NoReturn:
 def _fail(message: str, status: int = 1) -> NoReturn:
     sys.stdout.flush()
     print(f"error: {message}", file=sys.stderr, flush=True)
-    if "--distributed" in sys.argv:
-        os._exit(status)  # a normal exit would wait minutes for the other hosts
-    sys.exit(status)
+    os._exit(status)  # a normal exit would wait minutes for other hosts, or for the threads of a failed save

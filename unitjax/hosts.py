@@ -1,9 +1,12 @@
 """Joining several hosts into one computation. Nothing opens a socket unless this is asked for."""
 
+import os
+import sys
 from typing import Annotated
 
 import pydantic
 
+from unitjax.errors import UserError
 from unitjax.options import Count, Natural, options
 
 
@@ -29,21 +32,31 @@ class Hosts:
         if (self.process_id or 0) >= (self.num_processes or 1):
             raise ValueError("process_id counts from 0 and must be below num_processes.")
 
-    def join(self) -> bool:
+    def join(self, *, preemptible: bool = False) -> bool:
         """Connects, if asked to. Returns whether this is the process that writes the results."""
         if not self.distributed:
             return True
         import jax
 
+        # Libraries of collectives print to standard output, which is for results.
+        sys.stdout = os.fdopen(os.dup(1), "w", buffering=1, encoding="utf-8")
+        os.dup2(2, 1)
+        jax.config.update("jax_enable_preemption_service", preemptible)  # it takes SIGTERM over
         address = self.coordinator_address
-        jax.distributed.initialize(
-            address,
-            self.num_processes,
-            self.process_id,
-            cluster_detection_method="deactivate" if address else None,
-            coordinator_bind_address=address if address and _is_loopback(address) else None,
-            heartbeat_timeout_seconds=self.heartbeat_timeout,
-        )
+        try:
+            jax.distributed.initialize(
+                address,
+                self.num_processes,
+                self.process_id,
+                cluster_detection_method="deactivate" if address else None,
+                coordinator_bind_address=address if address and _is_loopback(address) else None,
+                heartbeat_timeout_seconds=self.heartbeat_timeout,
+            )
+        except ValueError as error:
+            raise UserError(
+                f"Cannot join the other hosts: {error} Outside Cloud TPU and Slurm, "
+                "give --coordinator-address, --num-processes and --process-id."
+            ) from None
         return jax.process_index() == 0
 
 

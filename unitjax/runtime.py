@@ -1,6 +1,7 @@
 """What this machine is good at, and the settings of JAX that follow from it."""
 
 import functools
+import logging
 from pathlib import Path
 from typing import get_args
 
@@ -11,8 +12,11 @@ from unitjax.errors import UserError, suggestion
 from unitjax.files import cache_folder
 from unitjax.models.numerics import Numerics
 from unitjax.options import Kernel, Precision
+from unitjax.sharding import from_every_host
 
-_COMPILE_CACHE_BYTES = 2**32
+log = logging.getLogger(__name__)
+
+_SMALL_ACCELERATOR_BYTES = 2**33
 _CPU_WORKING_BYTES = 2**30
 _CPU_PASS_FRAMES = 512
 
@@ -52,13 +56,17 @@ def working_bytes() -> int:
     """How much memory a batch of inference may fill, over all devices."""
     if jax.default_backend() == "cpu":
         return _CPU_WORKING_BYTES
-    return jax.local_devices()[0].memory_stats()["bytes_limit"] // 6 * jax.device_count()
+    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", _SMALL_ACCELERATOR_BYTES)
+    return (min(from_every_host(limit >> 20)) << 20) // 6 * jax.device_count()
 
 
 @functools.cache
 def use_compile_cache() -> None:
     """Keeps compiled programs between runs, unless JAX's cache was already set up or turned off."""
-    if jax.config.values["jax_compilation_cache_dir"] is None:
+    if jax.config.values["jax_compilation_cache_dir"] is not None:
+        return
+    try:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
-        jax.config.update("jax_compilation_cache_max_size", _COMPILE_CACHE_BYTES)
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    except OSError as error:
+        log.warning("Compiled programs will not be kept (%s). UNITJAX_CACHE names another folder.", error)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 AXIS = "data"
@@ -13,7 +14,17 @@ EVERYWHERE = PartitionSpec()
 
 
 def device_mesh() -> Mesh:
-    return jax.make_mesh((jax.device_count(),), (AXIS,), axis_types=(AxisType.Auto,))
+    devices = jax.devices()
+    if len({getattr(device, "slice_index", 0) for device in devices}) > 1:  # GPU nodes, or several TPU slices
+        return Mesh(np.array(devices), (AXIS,), axis_types=(AxisType.Auto,))
+    return jax.make_mesh((len(devices),), (AXIS,), axis_types=(AxisType.Auto,))
+
+
+def from_every_host(number: int) -> list[int]:
+    """What each process passed, in order. All of them must call this."""
+    if jax.process_count() == 1:
+        return [number]
+    return multihost_utils.process_allgather(np.uint32(number)).tolist()
 
 
 def local_positions(mesh: Mesh) -> tuple[int, ...]:

@@ -53,7 +53,7 @@ def parse() -> tuple[Any, str]:
 
 def main() -> int:
     arguments, workdir = parse()
-    leader = arguments.hosts.join()
+    leader = arguments.hosts.join(preemptible=True)
     from unitjax.tasks import fit
 
     outcome = fit(arguments.config, workdir)
@@ -64,7 +64,11 @@ def main() -> int:
         if outcome.validation:
             print(f"Validation at step {outcome.step}: {json.dumps(outcome.validation, indent=2)}")
             print(f"Best checkpoint: {outcome.best}")
-        flags = [f"--checkpoint={workdir}", f"--input={workdir}/prompts.jsonl", "--output=continuations.jsonl"]
+        prompts = f"{workdir}/prompts.jsonl"
+        if "://" in workdir:
+            print(f"Fetch some prompts with:\n  gcloud storage cp {shlex.quote(prompts)} .")
+            prompts = "prompts.jsonl"
+        flags = [f"--checkpoint={workdir}", f"--input={prompts}", "--output=continuations.jsonl"]
         print(f"Continue some dialogues with:\n  python -m unitjax.generate {shlex.join(flags)} --frames=250")
     return 0
 

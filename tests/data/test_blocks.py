@@ -77,6 +77,13 @@ def test_context_windows_match_fairseq_on_every_pass(case):
         assert (source[missed:], target[missed:]) == (their_source, their_target)
 
 
+def test_a_run_that_began_in_the_context_is_no_edge(tmp_path):
+    blocks = Blocks(corpus_of(tmp_path, [[1, 1, 1, 1, 2, 2, 3]]), 3, context=2)
+    batch = DialogueExamples(blocks, False, None).read(np.array([1, 2]), 5, 0)
+    assert batch["duration"][:, 0].tolist() == [[0, 0, 0, 2, 0], [0, 0, 1, 1, 0]]
+    assert (batch["edge"] == (batch["duration"] > 0)).all()
+
+
 def test_random_crops_have_fairseqs_sizes_and_stay_aligned():
     case = CASES["eos+random_crop"]
     blocks = reference_blocks(case["settings"])

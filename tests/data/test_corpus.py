@@ -48,6 +48,12 @@ def test_channels_are_found_among_side_files_and_shards(tmp_path):
     assert file_channels(tmp_path, "train") == ["unitA", "unitB"]
 
 
+def test_a_channel_without_a_dictionary_is_not_silently_left_out(tmp_path):
+    (write_channels(tmp_path, unitA=["1"], unitB=["1"]) / "dict.unitA.txt").write_text("1 1")
+    with pytest.raises(UserError, match="but not for unitB"):
+        read_all(tmp_path)
+
+
 def test_units_keep_their_numbers_through_a_sorted_dictionary(tmp_path):
     write_channels(tmp_path, unitA=["499 499 499 3 3 0", "", "1"], unitB=["2 2 2 2 1 0", "", "3"])
     assert read_all(tmp_path) == ["499 499 499 3 3 0 </s> </s> 1 </s>", "2 2 2 2 1 0 </s> </s> 3 </s>"]

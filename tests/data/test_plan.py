@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from unitjax import UserError
-from unitjax.data.collate import windows
+from unitjax.data.collate import padded_batches, windows
 from unitjax.data.pipeline import Layout, Source, training_batches
 from unitjax.data.plan import BatchPlan
 
@@ -43,6 +43,17 @@ def test_the_order_depends_on_the_seed_and_the_epoch_and_nothing_else():
 
 def test_a_short_last_block_adds_no_shape():
     assert BatchPlan(np.array([256] * 40 + [31]), 1024).widths.tolist() == [256]
+
+
+@given(lengths, st.integers(64, 3000), st.integers(1, 4))
+def test_padded_batches_hold_each_example_once_in_whole_units_of_width_and_devices(lengths, budget, devices):
+    examples, seen = [{"ones": np.ones(length)} for length in lengths], []
+    for indices, batch in padded_batches(examples, lengths, budget, devices, unit=64):
+        rows, width = batch["ones"].shape
+        assert rows % devices == 0 and width % 64 == 0
+        assert batch["ones"].sum(1).tolist() == [*lengths[indices], *[0] * (rows - len(indices))]
+        seen.extend(indices)
+    assert sorted(seen) == list(range(len(lengths)))
 
 
 def test_a_budget_under_one_row_is_refused():

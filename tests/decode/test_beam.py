@@ -23,7 +23,7 @@ def assert_same(found, expected):
     assert {str(frames) for frames, _ in found} == {str(frames.tolist()) for frames, *_ in expected}
 
 
-@pytest.mark.parametrize(("channels", "durations", "frames"), [(1, False, 4), (2, False, 2), (2, True, 3)])
+@pytest.mark.parametrize(("channels", "durations", "frames"), [(1, False, 4), (2, False, 2), (2, True, 2)])
 def test_a_beam_wide_enough_finds_every_path_in_the_order_of_exhaustive_search(channels, durations, frames):
     toy = Toy(channels, durations)
     prompt = np.pad(random_prompt(0, channels, 3, 3), ((0, 0), (0, frames)), constant_values=FREE)

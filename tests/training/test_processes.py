@@ -34,7 +34,9 @@ def hosts():
         with socket.create_server(("127.0.0.1", 0)) as free:
             address = f"127.0.0.1:{free.getsockname()[1]}"
         joining = ["--distributed", f"--coordinator-address={address}", "--num-processes=2"]
-        started.extend(start(command, *flags, *joining, f"--process-id={index}", **options) for index in range(2))
+        for index in "01":
+            own = [flag.replace("HOST", index) for flag in flags]
+            started.append(start(command, *own, *joining, f"--process-id={index}", **options))
         return started[-2:]
 
     yield start_two
@@ -83,6 +85,13 @@ def test_two_hosts_equal_one_and_a_run_moves_between_layouts(alone, tmp_path, ho
     ):
         finish(process)
     assert_same_run(tmp_path, alone)
+
+
+def test_hosts_that_do_not_share_the_workdir_are_refused_at_once(tmp_path, hosts):
+    for process in hosts("train", *tiny_flags(f"{tmp_path}/host-HOST")):
+        process.communicate(timeout=200)
+        assert process.returncode != 0
+    assert not list(tmp_path.rglob("metrics.jsonl")) and len(list(tmp_path.iterdir())) == 2
 
 
 def test_two_hosts_evaluate_and_generate_as_one_does(tmp_path, hosts):

@@ -40,7 +40,7 @@ def cut(bounds: np.ndarray, size: int, mode: BreakMode) -> tuple[np.ndarray, np.
 
 
 class Blocks:
-    """Blocks of a corpus, each with up to `context` frames of the blocks before it."""
+    """Blocks of a corpus, each with up to `context` frames of the blocks before it, within `limit` in all."""
 
     def __init__(
         self,
@@ -52,6 +52,7 @@ class Blocks:
         shorten: ShortenMethod = "none",
         output_size: int | None = None,
         context: int = 0,
+        limit: int | None = None,
         seed: int = 1,
     ):
         self._corpus, self._mode, self._bos, self._output_size = corpus, mode, int(add_bos), output_size
@@ -64,7 +65,7 @@ class Blocks:
         self._context = None
         if context:
             self._offsets = np.cumsum(self.lengths, dtype=np.int64) - self.lengths
-            room = np.clip(size + self._bos + context - self.lengths, 0, context)
+            room = np.clip(min(size + self._bos + context, limit or 2**31 - 1) - self.lengths, 0, context)
             self._context = np.minimum(room, self._offsets)
             self.lengths = self.lengths + self._context
         self._shifts = functools.lru_cache(maxsize=1)(self._line_shifts)

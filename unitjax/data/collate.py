@@ -31,7 +31,7 @@ def padded_batches(
     """The indices and stacked arrays of each batch. Zeros pad the rows and the last axis, to a multiple of `unit`."""
     widths = np.array([round_up(length, unit) for length in lengths], np.int64)
     budget = max(max_tokens, int(widths.max(initial=1)))
-    for batch in BatchPlan(widths, budget, max_rows=_MAX_ROWS_PER_DEVICE * devices):
+    for batch in BatchPlan(widths, budget, max_rows=_MAX_ROWS_PER_DEVICE * devices, widths=np.unique(widths)):
         rows = round_up(len(batch.indices), devices)
         if rows * batch.width > budget:
             rows = batch.rows + -batch.rows % devices

@@ -39,9 +39,11 @@ def file_channels(folder: Path, split: str) -> list[str]:
     pattern = re.compile(rf"{re.escape(split)}\.([\w-]+)(\.idx|\.fasta)?")
     names = {match[1] for path in folder.iterdir() if (match := pattern.fullmatch(path.name))} - _NOT_CHANNELS
     names -= {f"{name}{shard}" for name in names if not name[-1].isdigit() for shard in range(1, len(names))}
-    if not names:
-        raise UserError(f"{folder} has no files such as {split}.unitA or {split}.unitA.idx (unpack compressed ones).")
     return sorted(names)
+
+
+def no_channels(folder: Path, split: str) -> UserError:
+    return UserError(f"{folder} has no files such as {split}.unitA or {split}.unitA.idx (unpack compressed ones).")
 
 
 def open_split(

@@ -67,8 +67,17 @@ class DataConfig:
         return [Path(part).expanduser() for part in self.path.split(":")]
 
     def find_channels(self, folder: Path) -> list[str]:
-        named = self.channels or corpus.dictionary_channels(folder) or corpus.file_channels(folder, self.train_subset)
-        return sorted(set(named))
+        if self.channels:
+            return sorted(set(self.channels))
+        present, named = corpus.file_channels(folder, self.train_subset), corpus.dictionary_channels(folder)
+        if named and (others := sorted(set(present) - set(named))):
+            raise UserError(
+                f"{folder} has dictionaries for {', '.join(named)} but not for {', '.join(others)}. "
+                "Say which channels to train on with data.channels."
+            )
+        if not (named or present):
+            raise corpus.no_channels(folder, self.train_subset)
+        return named or present
 
     def open(self, folder: Path, split: str, channels: Sequence[str]) -> corpus.Split:
         found = corpus.open_split(folder, split, channels, self.dataset_impl)
@@ -77,7 +86,9 @@ class DataConfig:
             raise UserError(f"{folder} has no {split}.{channels[0]}{kind}.")
         return found
 
-    def blocks(self, frames: corpus.Corpus, split: str, seed: int, context: int = 0) -> Blocks:
+    def blocks(
+        self, frames: corpus.Corpus, split: str, seed: int, context: int = 0, limit: int | None = None
+    ) -> Blocks:
         shortened = not self.shorten_data_split_list or split in self.shorten_data_split_list
         blocks = Blocks(
             frames,
@@ -87,6 +98,7 @@ class DataConfig:
             shorten=self.shorten_method if shortened else "none",
             output_size=self.output_dictionary_size,
             context=context,
+            limit=limit,
             seed=seed,
         )
         if frames.sizes.max(initial=0) <= 1:
@@ -137,4 +149,4 @@ class DialogueExamples:
     def read(self, indices: np.ndarray, width: int, epoch: int) -> dict[str, np.ndarray]:
         source, target = self.blocks.read(indices, width, epoch)
         overrun = self.blocks.overrun(indices, self.cap, epoch)
-        return {"source": source, **run_targets(target, overrun, delayed=self.delayed, cap=self.cap)}
+        return run_targets(source, target, overrun, delayed=self.delayed, cap=self.cap)

@@ -19,6 +19,7 @@ class BatchPlan:
     """Sorts examples into a few buckets of length, each with a fixed number of rows.
 
     Rows times width is at most `max_tokens`. Examples longer than `max_length` are left out.
+    Buckets take their width from `widths`, if it is given.
     """
 
     def __init__(
@@ -29,12 +30,13 @@ class BatchPlan:
         max_rows: int | None = None,
         max_length: int | None = None,
         buckets: int = 8,
+        widths: np.ndarray | None = None,
     ):
         longest = int(lengths.max(initial=1, where=True if max_length is None else lengths <= max_length))
         if longest > max_tokens:
             raise UserError(f"max_tokens is {max_tokens}, too few for one row of {longest} frames. Raise it.")
         self._max_tokens, self._max_rows = max_tokens, max_rows or max_tokens
-        candidates = _candidate_widths(longest)
+        candidates = _candidate_widths(longest) if widths is None else widths
         counts = np.bincount(np.searchsorted(candidates, lengths), minlength=len(candidates) + 1)
         self.widths, self._counts = self._merge(candidates, counts[:-1], buckets)
         self._bucket = np.searchsorted(self.widths, lengths).astype(np.uint8)

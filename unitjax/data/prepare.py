@@ -27,6 +27,8 @@ def prepare(
     dictionary = Dictionary.load(srcdict) if srcdict else None
     names = splits or ("train", "valid", "test")
     channels = sorted(set(channels)) if channels else corpus.file_channels(data, names[0])
+    if not channels:
+        raise corpus.no_channels(data, names[0])
     destdir.mkdir(parents=True, exist_ok=True)
     # Everything is built in the destination and moved in at the end, so a failure changes nothing.
     with tempfile.TemporaryDirectory(dir=destdir, prefix=".preprocess-") as scratch:
@@ -56,7 +58,11 @@ def prepare(
                 )
             corpus.dictionary_path(staged, channel).write_text(dictionary.text(), encoding="utf-8")
             for name, split in zip(names, found, strict=True):
-                for number, shard in enumerate(split.get(channel, [])):
+                shards = split.get(channel, [])
+                leftover = destdir / f"{name}.{channel}{len(shards)}.idx"
+                if shards and leftover.exists() and f"{channel}{len(shards)}" not in channels:
+                    raise UserError(f"{leftover} would be read as one more shard. Remove it, or choose another folder.")
+                for number, shard in enumerate(shards):
                     corpus.check_coverage(shard, dictionary, str(srcdict or "the new dictionary"))
                     write_shard(shard, staged / f"{name}.{channel}{number or ''}", dictionary)
         for path in sorted(staged.iterdir()):

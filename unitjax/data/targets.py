@@ -6,7 +6,7 @@ from unitjax.data.dictionary import PAD
 
 
 def run_targets(
-    target: np.ndarray, overrun: np.ndarray | None = None, *, delayed: bool, cap: int | None
+    source: np.ndarray, target: np.ndarray, overrun: np.ndarray | None = None, *, delayed: bool, cap: int | None
 ) -> dict[str, np.ndarray]:
     """Masks and durations in the shape of `target`, [row, channel, time].
 
@@ -17,6 +17,7 @@ def run_targets(
     change = np.ones(target.shape, bool)
     change[..., 1:] = target[..., 1:] != target[..., :-1]
     edge = change & scored
+    edge[..., 1:] &= scored[..., :-1] | (target != source)[..., 1:]  # a run that began in the context is not new
     starts = np.flatnonzero(change)
     duration = np.zeros(target.shape, np.int32)
     duration.reshape(-1)[starts] = np.diff(starts, append=target.size)
@@ -29,4 +30,4 @@ def run_targets(
     if delayed:  # an edge on a row's last frame has no later place, and is left out
         duration[..., 1:] = duration[..., :-1] * scored[..., 1:]
         duration[..., 0] = 0
-    return {"target": target, "scored": scored, "edge": edge, "duration": duration}
+    return {"source": source, "target": target, "scored": scored, "edge": edge, "duration": duration}

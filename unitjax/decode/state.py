@@ -101,7 +101,7 @@ def read_chunk(
     holds = track_holds(state.holds, starts_run, durations, positions, rules)
     held = jnp.where(positions[:, :, None] < holds.until[..., 1:], inputs, -1)
     given = frames_at(prompts.given[:, None], positions, rules.start)
-    allowed = rules.allowed[:, None]
+    allowed = jnp.asarray(rules.allowed)[:, None]
     if rules.no_repeat_ngram_size:
         repeats = functools.partial(repeats_ngram, size=rules.no_repeat_ngram_size, vocabulary=allowed.shape[-1])
         allowed &= ~jnp.vectorize(repeats, signature="(t),()->(v)")(state.frames[..., None, :], positions[:, :, None])

@@ -69,9 +69,11 @@ def export(checkpoint: PathLike, output: PathLike, *, data: PathLike | None = No
 
     if average:
         steps = checkpoints.saved_steps(checkpoints.locate(checkpoint) / checkpoints.FOLDER)
+        if steps:  # an older one is there only as the best
+            steps = steps[-checkpoints.read_manifest(steps[-1])["config"]["train"]["keep_interval_updates"] :]
         if len(steps) < average:
             raise UserError(
-                f"{checkpoint} keeps {len(steps)} checkpoint(s), too few to average {average}. "
+                f"{checkpoint} keeps {len(steps)} recent checkpoint(s), too few to average {average}. "
                 "train.keep_interval_updates says how many a run keeps."
             )
         log.info("Averaging steps %s", ", ".join(step.name for step in steps[-average:]))

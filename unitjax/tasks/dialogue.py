@@ -8,8 +8,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
-import jax
-
 from unitjax import runtime, tasks
 from unitjax.data import corpus
 from unitjax.data.dialogue import DataConfig, DialogueExamples, check_lengths, new_dictionary
@@ -85,7 +83,7 @@ class Dialogue:
     def source(
         self, data: DataConfig, frames: corpus.Corpus, split: str, max_tokens: int, *, skip: bool, context: int = 0
     ) -> Source:
-        blocks = data.blocks(frames, split, self.config.train.seed, context)
+        blocks = data.blocks(frames, split, self.config.train.seed, context, self.context)
         check_lengths(blocks, self.context, frames.name, skip=skip)
         examples = DialogueExamples(
             blocks, self.config.loss.delayed_duration_target, self.config.loss.max_target_durations
@@ -94,7 +92,8 @@ class Dialogue:
 
 
 def train(config: Config, workdir: str | os.PathLike[str]) -> loop.Outcome:
-    data, numerics = (config.data, runtime.choose_numerics(config.train.precision, config.train.attention_kernel))
+    data = config.data
+    numerics = runtime.choose_numerics(config.train.precision, config.train.attention_kernel)
     folders = data.folders()
     channels = data.find_channels(folders[0])
     training = [data.open(folder, data.train_subset, channels) for folder in folders]
@@ -105,15 +104,16 @@ def train(config: Config, workdir: str | os.PathLike[str]) -> loop.Outcome:
         run.check_config(config, _MAY_CHANGE)
         parent = None
         if run.saved:
-            dictionaries, origin = _dictionaries(run.saved), f"the dictionary of {run.path}"
+            dictionaries, origin = (
+                _dictionaries(run.saved),
+                f"the dictionary of the run in {run.path} (for a new run, change --workdir)",
+            )
             if list(dictionaries) != channels:
                 run.refuse(f"it was trained on the channels {', '.join(dictionaries)}")
         elif config.train.finetune_from_model:
             parent = tasks.read_checkpoint(config.train.finetune_from_model, folders[0])
-            dictionaries, origin = (
-                dict.fromkeys(channels, _inherit(parent, config)),
-                f"the dictionary of {parent.origin}",
-            )
+            dictionaries = dict.fromkeys(channels, _inherit(parent, config))
+            origin = f"the dictionary of {parent.origin}"
         else:
             dictionary, origin = new_dictionary(folders[0], channels, training, validation)
             dictionaries = dict.fromkeys(channels, dictionary)
@@ -129,7 +129,8 @@ def train(config: Config, workdir: str | os.PathLike[str]) -> loop.Outcome:
             corpora.insert(0, corpus.Corpus(validation, dictionaries, origin))
             budget, skip = max(data.max_tokens, dialogue.context), data.skip_invalid_size_inputs_valid_test
             valid_source = dialogue.source(data, corpora[0], data.valid_subset, budget, skip=skip)
-        if jax.process_index() == 0:
+
+        def write_prompts() -> None:
             prompts = map(Codec(dictionaries).decode, opening_frames(corpora[0], min(dialogue.context // 2, 250)))
             (run.path / "prompts.jsonl").write_text("".join(json.dumps(prompt) + "\n" for prompt in prompts))
 
@@ -139,6 +140,7 @@ def train(config: Config, workdir: str | os.PathLike[str]) -> loop.Outcome:
             training=sources,
             validation=valid_source,
             manifest=_manifest(config, dictionaries),
+            before_training=write_prompts,
             initial_params=parent.params if parent else None,
             prefetch=data.data_buffer_size,
         )

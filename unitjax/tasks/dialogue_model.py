@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,8 @@ from unitjax.tasks.dialogue import Dialogue
 from unitjax.training.checkpoints import Checkpoint
 from unitjax.training.step import Evaluator, add_up
 
+log = logging.getLogger(__name__)
+
 _PASS_UNIT = 64
 _PASS_FRAMES = {"cpu": 1024, "gpu": 16384, "tpu": 16384}  # for each device, in a pass that keeps no cache
 
@@ -46,7 +49,7 @@ class DialogueModel:
         _check_compatible(self._members, checkpoints)
         first = self._task = max(self._members, key=lambda member: member.config.loss.duration_prediction)
         self.config, self.channels, self.dictionaries = first.config, first.channels, first.dictionaries
-        self.context = min(member.context for member in self._members)
+        self.context = first.context = min(member.context for member in self._members)
         self._origin, self._numerics, self._codec = checkpoints[0].origin, numerics, Codec(first.dictionaries)
         self._mesh = device_mesh()
         self._params = place([for_inference(each.params, numerics.dtype) for each in checkpoints], self._mesh)
@@ -137,7 +140,8 @@ class DialogueModel:
             room = self.context - config.add_bos_token - context_window
             if room < 1 or context_window < 0:
                 raise UserError(f"context_window must leave room within the model's {self.context} positions.")
-            config = dataclasses.replace(config, tokens_per_sample=min(config.tokens_per_sample, room))
+            if config.shorten_method == "none":  # otherwise smaller blocks would also mean shorter lines
+                config = dataclasses.replace(config, tokens_per_sample=min(config.tokens_per_sample, room))
         shards = config.open(config.folders()[0], split, self.channels)
         frames = Corpus(shards, self.dictionaries, f"the dictionary of {self._origin}")
         budget = max_tokens or max(self._pass_frames(), self.context * self._mesh.size)
@@ -159,6 +163,8 @@ class DialogueModel:
         ]
 
     def _weights(self, options: DecodeOptions) -> tuple[list[Params], np.ndarray]:
+        if options.duration_temperature != 1 and not self.config.loss.duration_prediction:
+            log.warning("duration_temperature has no effect: this model predicts no durations.")
         temperature: Any = options.temperature
         if isinstance(temperature, Mapping):
             temperature = (
@@ -180,7 +186,9 @@ class DialogueModel:
         for index, frames in enumerate(self._encode(dialogues, allow_free=False)):
             source = np.pad(frames, ((0, 0), (1, 0)), constant_values=EOS)
             target = np.pad(np.where(frames < self._task.predicted, frames, UNK), ((0, 0), (0, 1)), constant_values=PAD)
-            targets = run_targets(target[None], delayed=loss.delayed_duration_target, cap=loss.max_target_durations)
+            targets = run_targets(
+                source[None], target[None], delayed=loss.delayed_duration_target, cap=loss.max_target_durations
+            )
             for start, new, end in windows(frames.shape[1] + read_last, self.context - bos) or [Window(0, 0, 0)]:
                 row = {name: np.pad(x[0, :, new:end], ((0, 0), (bos + new - start, 0))) for name, x in targets.items()}
                 rows.append(row | {"source": np.pad(source[:, start:end], ((0, 0), (bos, 0)), constant_values=BOS)})

@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import signal
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -75,6 +75,7 @@ class Job:
     training: Sequence[Source]
     validation: Source | None
     manifest: dict[str, Any]
+    before_training: Callable[[], object]  # called on one host, once nothing can refuse the run
     initial_params: Params | None = None  # emptied once they are on the devices
     prefetch: int = 4
 
@@ -83,7 +84,7 @@ class Job:
 class Outcome:
     workdir: epath.Path
     step: int
-    validation: dict[str, Any] | None
+    validation: dict[str, Any]  # empty if the last step was not validated
     best: epath.Path | None
     stopped_by: signal.Signals | None
 
@@ -92,15 +93,15 @@ def fit(job: Job, run: Run, config: TrainConfig, optimizer: OptimizerConfig) -> 
     """Trains from the run's latest checkpoint, or from the start, to `max_update` or a request to stop."""
     started = time.monotonic() - (run.saved["seconds"] if run.saved else 0)
     manifest = job.manifest | {"batches": fingerprint(job.training)}
-    if run.saved and run.saved["batches"] != manifest["batches"]:
-        run.refuse("the training data, or the frames in an update (data.max_tokens x train.update_freq), changed")
+    run.check_batches(manifest)
     mesh = device_mesh()
     abstract = abstract_state(job.blueprint.shapes, mesh, sharded=config.fully_sharded)
     update = compile_update(job.objective, optimizer, config.max_update, abstract)
     evaluate, seed = Evaluator(job.objective, mesh), place(np.uint32(config.seed), mesh)
     layout = Layout(mesh.size, local_positions(mesh), config.update_freq, pass_frames())
     steps = range(run.step, max(config.max_update, run.step))
-    step, metrics, stop = run.step, None, None
+    step, stop = run.step, None
+    metrics: dict[str, Any] = {}
 
     with contextlib.ExitStack() as stack:
         stop_requested = stack.enter_context(stop_requests())
@@ -112,40 +113,39 @@ def fit(job: Job, run: Run, config: TrainConfig, optimizer: OptimizerConfig) -> 
         bar = stack.enter_context(tqdm(total=steps.stop, initial=step, unit="update", disable=None if leader else True))
         if not bar.disable:
             stack.enter_context(_logs_above_bar())
-        progress, profiler = (
-            Progress(job.objective, record, bar, started),
-            stack.enter_context(contextlib.ExitStack()),
-        )
+        progress = Progress(job.objective, record, bar, started)
+        profiler = stack.enter_context(contextlib.ExitStack())
         first_traced, last_traced = config.profile_steps or (0, 0)
+        if leader:
+            job.before_training()
 
         for batch in training_batches(job.training, steps, layout, config.seed, job.prefetch):
             step += 1
-            if step == first_traced:
+            if step == max(first_traced, steps.start + 1) <= last_traced:
                 profiler.enter_context(jax.profiler.trace(str(run.path / "tensorboard")))
             state, stats = update(state, to_devices(batch, mesh), seed)
-            stop = stop_requested(step)
-            scheduled = step % config.save_interval_updates == 0 or step == config.max_update
-            progress.add(step, stats, line_due=bool(stop) or scheduled or step % config.log_interval == 0)
+            saving = stop_requested() is not None or step % config.save_interval_updates == 0 or step == steps.stop
+            progress.add(step, stats, line_due=saving or step % config.log_interval == 0)
             if step == last_traced:
                 jax.block_until_ready(state)
                 profiler.close()
             saver.raise_if_failed()
-            if scheduled or stop:
+            if saving:
                 progress.catch_up()
-                # A preempted machine has no time to validate, but a scheduled checkpoint must not lack its score.
-                metrics = evaluate(state.params, job.validation) if scheduled and job.validation else None
+                # A preempted machine has no time to validate.
+                metrics = evaluate(state.params, job.validation, stop_requested) if job.validation else {}
                 if metrics:
                     check_finite(step, metrics["loss"], "validation loss")
                     progress.validation(metrics)
                 if record:
                     record.flush()
-                saver.save(step, state, manifest | {"seconds": progress.seconds}, metrics["loss"] if metrics else None)
-            if stop:
-                break
+                saver.save(step, state, manifest | {"seconds": progress.seconds}, metrics.get("loss"))
+                if stop := stop_requested():
+                    break
         if not steps and job.validation:
-            metrics = evaluate(state.params, job.validation)
+            metrics = evaluate(state.params, job.validation, stop_requested)
         best = saver.best()
-    return Outcome(run.path, step, metrics, best, stop if step < config.max_update else None)
+    return Outcome(run.path, step, metrics, best, stop if step < steps.stop else None)
 
 
 def _initial_state(job: Job, abstract: State, seed: int) -> State:

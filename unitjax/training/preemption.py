@@ -1,6 +1,7 @@
 """Turns SIGTERM and Ctrl-C into a request to stop, at one step on all hosts."""
 
 import contextlib
+import itertools
 import logging
 import signal
 import threading
@@ -13,8 +14,8 @@ log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
-def stop_requests() -> Iterator[Callable[[int], signal.Signals | None]]:
-    """Yields a function to call after every step, which gives the signal once it is time to stop."""
+def stop_requests() -> Iterator[Callable[[], signal.Signals | None]]:
+    """Yields a function to call after every batch, on every host. It gives the signal once it is time to stop."""
     received: list[signal.Signals] = []
     several_hosts = jax.process_count() > 1
 
@@ -26,9 +27,13 @@ def stop_requests() -> Iterator[Callable[[int], signal.Signals | None]]:
         if several_hosts:
             signal.raise_signal(signal.SIGTERM)
 
-    def requested(step: int) -> signal.Signals | None:
-        stop = multihost_utils.reached_preemption_sync_point(step) if several_hosts else received
-        return [*received, signal.SIGTERM][0] if stop else None
+    calls, agreed = itertools.count(), False
+
+    def requested() -> signal.Signals | None:
+        nonlocal agreed
+        if not agreed:
+            agreed = multihost_utils.reached_preemption_sync_point(next(calls)) if several_hosts else bool(received)
+        return [*received, signal.SIGTERM][0] if agreed else None
 
     # With several hosts, JAX's own SIGTERM handler agrees on a step with the others.
     handled = [signal.SIGINT] if several_hosts else [signal.SIGINT, signal.SIGTERM]

@@ -5,6 +5,8 @@ import dataclasses
 import json
 import logging
 import os
+import secrets
+import zlib
 from collections.abc import Collection
 from typing import Any
 
@@ -13,6 +15,7 @@ import jax
 
 from unitjax.errors import UserError
 from unitjax.options import flatten
+from unitjax.sharding import from_every_host
 from unitjax.training import checkpoints
 
 log = logging.getLogger(__name__)
@@ -30,9 +33,10 @@ class Run(contextlib.AbstractContextManager["Run"]):
                 self._lock.acquire(blocking=False)
         except filelock.Timeout:
             raise UserError(f"Another trainer is running in {self.path}.") from None
-        steps = checkpoints.saved_steps(self.path / checkpoints.FOLDER)
-        self.step = int(steps[-1].name) if steps else 0
         try:
+            self._check_shared()
+            steps = checkpoints.saved_steps(self.path / checkpoints.FOLDER)
+            self.step = int(steps[-1].name) if steps else 0
             self.saved = checkpoints.read_manifest(steps[-1]) if steps else None
         except UserError:
             self.__exit__()
@@ -57,6 +61,27 @@ class Run(contextlib.AbstractContextManager["Run"]):
             self.refuse(f"the config changes {', '.join(refused)}")
         for text in changes.values():
             log.warning("Resuming with a change of %s.", text)
+
+    def check_batches(self, manifest: dict[str, Any]) -> None:
+        """Refuses data that is not what the run, or the other hosts, have."""
+        if self.saved and self.saved["batches"] != manifest["batches"]:
+            self.refuse("the training data, or the frames in an update (data.max_tokens x train.update_freq), changed")
+        summary = json.dumps([self.step, manifest["batches"], manifest["assets"]])
+        if len(set(from_every_host(zlib.crc32(summary.encode())))) > 1:
+            raise UserError("The hosts disagree about the data or the latest checkpoint. Give each the same files.")
+
+    def _check_shared(self) -> None:
+        if jax.process_count() == 1:
+            return
+        token = secrets.randbits(32)
+        if jax.process_index() == 0:
+            (self.path / f".shared-{token}").write_text("")
+        marker = self.path / f".shared-{from_every_host(token)[0]}"
+        seen = from_every_host(marker.exists())
+        if jax.process_index() == 0:
+            marker.unlink()
+        if not all(seen):
+            raise UserError(f"{self.path} is not shared by all hosts. Use gs://... or a shared file system.")
 
     def refuse(self, reason: str) -> None:
         raise UserError(

@@ -1,7 +1,7 @@
 """The compiled programs of training: one update, and the statistics of one validation batch."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -102,9 +102,12 @@ class Evaluator:
 
         self._statistics = statistics
 
-    def __call__(self, params: Any, source: Source) -> dict[str, Any]:
+    def __call__(self, params: Any, source: Source, abandon: Callable[[], object] = bool) -> dict[str, Any]:
+        """The loss and the metrics, or nothing if `abandon` says so before some batch."""
         results: list[Any] = []
         for batch in evaluation_batches(source, Layout(self._mesh.size, local_positions(self._mesh))):
+            if abandon():
+                return {}
             results.append(self._statistics(params, to_devices(batch, self._mesh)))
             if len(results) > 1:  # one batch behind, so that the devices stay busy and memory stays flat
                 results[:-1] = [add_up(results[:-1])]
