@@ -1,5 +1,11 @@
 """The published configs lower for accelerators. That shows that the programs are valid, not how they run."""
 
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
 import jax
 import numpy as np
 import pytest
@@ -53,3 +59,20 @@ def test_each_decoder_lowers_as_one_program(name, target, platform, kernel):
     shared = shaped((task.blueprint.shapes, rules, np.uint32(0), np.float32(0.9)), mesh)
     assert lowered(decoder.sample_batch.compiled, target, batch, shared, prefill=1536, top_k=20).nr_devices == 4
     assert lowered(decoder.search_batch.compiled, target, batch, shared[:2], prefill=1536, beam=5).nr_devices == 4
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_devices_exchange_weights_and_gradients_but_never_activations(sharded):
+    code = f"""
+import jax, unitjax
+from experiments.abstract import update_and_arguments
+from unitjax.sharding import device_mesh
+changes = {{"data.tokens_per_sample": 1000, "data.max_tokens": 4000, "train.fully_sharded": {sharded}}}
+changes |= {{"model.dropout": 0.1, "model.decoder_layers": 2, "model.checkpoint_activations": {sharded}}}
+update, arguments = update_and_arguments(unitjax.load_config("dgslm", changes), device_mesh(), "cpu")
+print(update.lower(*arguments).compile().as_text())
+"""
+    env = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
+    program = subprocess.check_output([sys.executable, "-c", code], env=env, cwd=Path(__file__).parents[1], text=True)
+    exchanged = re.findall(r"= (.*) (?:all-gather|all-reduce|all-to-all|reduce-scatter|collective-permute)\(", program)
+    assert exchanged and not [shape for shape in exchanged if re.search(r"\b\d000\b", shape)]

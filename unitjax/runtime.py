@@ -1,7 +1,9 @@
 """What this machine is good at, and the settings of JAX that follow from it."""
 
+import ctypes
 import functools
 import logging
+import platform
 from pathlib import Path
 from typing import get_args
 
@@ -25,14 +27,14 @@ def choose_numerics(precision: Precision = "auto", kernel: Kernel = "auto") -> N
     for name, value, choices in (("precision", precision, Precision), ("attention_kernel", kernel, Kernel)):
         if value not in get_args(choices):
             raise UserError(f"{name} cannot be {value!r}. {suggestion(str(value), get_args(choices))}")
-    platform = jax.default_backend()
+    backend = jax.default_backend()
     if kernel == "cudnn" and not _has_cudnn_attention():
         raise UserError("The cudnn attention kernel needs an NVIDIA GPU of the Ampere generation or later.")
-    if kernel == "auto" and platform == "gpu" and not _has_cudnn_attention():
+    if kernel == "auto" and backend == "gpu" and not _has_cudnn_attention():
         kernel = "blockwise"
     if precision == "auto":
         precision = "bfloat16" if _bfloat16_is_faster() else "float32"
-    return Numerics(jnp.dtype(precision), kernel, platform)
+    return Numerics(jnp.dtype(precision), kernel, backend)
 
 
 def _has_cudnn_attention() -> bool:
@@ -58,6 +60,12 @@ def working_bytes() -> int:
         return _CPU_WORKING_BYTES
     limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", _SMALL_ACCELERATOR_BYTES)
     return (min(from_every_host(limit >> 20)) << 20) // 6 * jax.device_count()
+
+
+def release_free_memory() -> None:
+    """Has glibc give back what compiling and loading left behind, often several hundred MB."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 @functools.cache

@@ -49,19 +49,19 @@ def place(tree: Any, mesh: Mesh, spec: PartitionSpec = EVERYWHERE) -> Any:
     return jax.tree.map(lambda leaf: put(np.asarray(leaf)), tree)
 
 
-def _rows_are_spread() -> bool:
+def rows_are_spread() -> bool:
     mesh = jax.sharding.get_abstract_mesh()
     return AXIS in mesh.auto_axes and mesh.size > 1
 
 
 def keep_rows_spread(x: jax.Array) -> jax.Array:
     """Makes the compiler gather sharded weights instead of moving activations."""
-    return jax.lax.with_sharding_constraint(x, ROWS) if _rows_are_spread() else x
+    return jax.lax.with_sharding_constraint(x, ROWS) if rows_are_spread() else x
 
 
 def on_own_rows(function: Callable[..., Any]) -> Callable[..., Any]:
     """Has each device run `function` on its rows, for kernels and loops that the compiler cannot split."""
-    return jax.shard_map(function, in_specs=ROWS, out_specs=ROWS, check_vma=False) if _rows_are_spread() else function
+    return jax.shard_map(function, in_specs=ROWS, out_specs=ROWS, check_vma=False) if rows_are_spread() else function
 
 
 class AcrossRows:

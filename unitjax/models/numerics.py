@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from unitjax.options import Kernel
+from unitjax.sharding import rows_are_spread
 
 _STRIP = 64
 
@@ -72,7 +73,7 @@ def _project_backward(numerics: Numerics, saved: tuple[Array, Array], gradient: 
     x, weight = saved
     dtype = numerics.dtype
     x_gradient = product("mo,oi->mi", gradient, weight, dtype)
-    if numerics.platform != "cpu" or dtype == jnp.float32:
+    if numerics.platform != "cpu" or dtype == jnp.float32 or rows_are_spread():
         weight_gradient = product("mo,mi->oi", gradient, x, dtype)
     elif len(weight) <= weight.shape[1]:
         weight_gradient = product("om,mi->oi", _transpose(gradient.astype(dtype)), x, dtype)

@@ -17,7 +17,7 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 from unitjax.data.pipeline import Layout, Source, fingerprint, training_batches
 from unitjax.models.parameters import Blueprint, Params
 from unitjax.options import Count, Kernel, Natural, Precision, options
-from unitjax.runtime import pass_frames
+from unitjax.runtime import pass_frames, release_free_memory
 from unitjax.sharding import device_mesh, local_positions, place
 from unitjax.training.checkpoints import Saver
 from unitjax.training.metrics import MetricsLog
@@ -124,6 +124,8 @@ def fit(job: Job, run: Run, config: TrainConfig, optimizer: OptimizerConfig) -> 
             if step == max(first_traced, steps.start + 1) <= last_traced:
                 profiler.enter_context(jax.profiler.trace(str(run.path / "tensorboard")))
             state, stats = update(state, to_devices(batch, mesh), seed)
+            if step == steps.start + 1:
+                release_free_memory()
             saving = stop_requested() is not None or step % config.save_interval_updates == 0 or step == steps.stop
             progress.add(step, stats, line_due=saving or step % config.log_interval == 0)
             if step == last_traced:

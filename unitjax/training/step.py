@@ -70,12 +70,12 @@ def compile_update(objective: Objective, optimizer: OptimizerConfig, max_update:
         counts = _add_rows(_add_rows(jax.vmap(objective.counts)(batch)))
 
         def loss(params: Params, part: Any) -> tuple[Array, Stats]:
-            with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-                sums = _add_rows(objective.sums(params, part, Noise.for_rows(key, part["row"])))
+            sums = _add_rows(objective.sums(params, part, Noise.for_rows(key, part["row"])))
             return objective.loss(sums, counts), sums
 
         def accumulate(total: Params, part: Any) -> tuple[Params, Stats]:
-            gradients, sums = jax.grad(loss, has_aux=True)(state.params, part)
+            with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+                gradients, sums = jax.grad(loss, has_aux=True)(state.params, part)
             gradients = jax.lax.with_sharding_constraint(gradients, shardings(abstract.params))
             return optax.tree.add(total, gradients), sums
 
