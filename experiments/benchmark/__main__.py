@@ -115,11 +115,12 @@ def main(arguments):
     arguments.fairseq_python = arguments.fairseq_python and arguments.fairseq_python.absolute()
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         inputs.write_data(units)
-        inputs.write_lifelike_heads()
         Path("corpus").symlink_to(corpus or "text")
         if arguments.fairseq_python:
-            measure(arguments.fairseq_python, "fairseq", "make_model", "float32", {})
+            measure(arguments.fairseq_python, "fairseq", "initialize", "float32", {})
         measure(sys.executable, "unitjax", "make_model", "float32", {})
+        if arguments.fairseq_python:
+            measure(arguments.fairseq_python, "fairseq", "make_model", "float32", {})
         machine = measure(sys.executable, "unitjax", "product_rate", arguments.precision, {})
         print(f"{machine['device']}, {os.cpu_count()} cores: {machine['rate'] / 1e9:,.0f} GFLOP/s in a large product\n")
         print("| Work | unitjax, s | fairseq, s | Ratio | Cold, s | Peak GB, ours / theirs | Of the rate |")

@@ -44,11 +44,14 @@ def load_models_in(precision):
     checkpoint_utils.load_model_ensemble_and_task = load_and_cast
 
 
+def initialize(precision):
+    command("train", f"{RECIPE} --tokens-per-sample 64 --max-tokens 64 --max-update 1 --no-save-optimizer-state")
+
+
 def make_model(precision):
     import numpy as np
     import torch
 
-    command("train", f"{RECIPE} --tokens-per-sample 64 --max-tokens 64 --max-update 1 --no-save-optimizer-state")
     state, heads = torch.load("checkpoints/checkpoint_last.pt", weights_only=False), np.load("heads.npz")
     names = {
         "norm": "layer_norm.weight",

@@ -41,29 +41,32 @@ def write_prompts(units, lengths):
             print(json.dumps({"audio": str(start), **channels}), file=file)
 
 
-def write_lifelike_heads():
-    """Weights that make an untrained model change unit every 2 or 3 frames, as a trained one does.
-
-    With tied embeddings it would otherwise pick its input again for ever; the negative norm turns that round.
-    """
-    # The slope leaves out the features whose sinusoids barely move, which would shift every duration alike.
-    slope = np.zeros((1, 512))
-    slope[0, :32] = np.random.default_rng(0).choice([-0.07, 0.07], 32)
-    np.savez("heads.npz", norm=-np.ones(512, "f4"), slope=np.float32(slope), bias=np.float32([2.5]))
-
-
 def make_model():
-    """Stands in for the checkpoint that fairseq would make."""
+    """Writes untrained weights that change unit every 2 or 3 frames, as trained ones do, and the changes for fairseq.
+
+    With tied embeddings the model would otherwise pick its input again for ever; a negative norm turns that round.
+    """
     import unitjax
+    from unitjax.tasks import read_checkpoint
     from unitjax.training import checkpoints
 
-    changes = {"data.tokens_per_sample": 64, "data.max_tokens": 64, "model.max_target_positions": 6144}
-    changes |= {"data.path": "bin", "data.valid_subset": None, "train.max_update": 1, "train.update_freq": 1}
-    model = checkpoints.read(unitjax.fit(unitjax.load_config("dgslm_base", changes), "untrained").workdir)
-    heads = np.load("heads.npz")
-    params = {
-        "final_norm.scale": heads["norm"],
-        "duration_heads.kernel": heads["slope"].T,
-        "duration_heads.bias": heads["bias"],
-    }
+    untrained = "checkpoints/checkpoint_last.pt"  # fairseq's, if it takes part
+    if not Path(untrained).exists():
+        changes = {"data.tokens_per_sample": 64, "data.max_tokens": 64, "model.max_target_positions": 6144}
+        changes |= {"data.path": "bin", "data.valid_subset": None, "train.max_update": 1, "train.update_freq": 1}
+        untrained = unitjax.fit(unitjax.load_config("dgslm_base", changes), "untrained").workdir
+
+    random = np.random.default_rng(0)
+    dialogue = {channel: np.repeat(random.integers(UNITS, size=256), 2) for channel in CHANNELS}
+    states = unitjax.load(untrained, "bin").features([dialogue])[0]["unitA"]
+    normed = (states.mean(1, keepdims=True) - states) / states.std(1, keepdims=True)
+    slope = np.pad(random.normal(size=32), (0, 480))  # the other features' sinusoids would make durations drift
+    slope *= 0.3 / (normed @ slope).std()
+    heads = {"norm": -np.ones(512), "slope": slope[None], "bias": 2.5 - (normed @ slope).mean(keepdims=True)}
+    heads = {name: np.float32(value) for name, value in heads.items()}
+    np.savez("heads.npz", **heads)
+
+    model = read_checkpoint(untrained, "bin")
+    params = {"final_norm.scale": heads["norm"], "duration_heads.kernel": heads["slope"].T}
+    params["duration_heads.bias"] = heads["bias"]
     checkpoints.write(checkpoints.locate("model"), dataclasses.replace(model, params=model.params | params))

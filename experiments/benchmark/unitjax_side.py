@@ -33,10 +33,7 @@ def timed(function, repeats):
 
 
 def make_model(precision):
-    if Path("model.pt").exists():
-        command("convert", "--checkpoint=model.pt --data=bin --output=model")
-    else:
-        importlib.import_module("inputs").make_model()
+    importlib.import_module("inputs").make_model()
 
 
 def product_rate(precision):
