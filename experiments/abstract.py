@@ -10,15 +10,15 @@ from unitjax.data.pipeline import Layout
 from unitjax.data.targets import run_targets
 from unitjax.models.numerics import Numerics
 from unitjax.sharding import EVERYWHERE
+from unitjax.tasks.base import dictionary_assets
 from unitjax.tasks.dialogue import Dialogue
 from unitjax.training.step import BATCH, abstract_state, compile_update
 
 
 def dialogue_for(config, platform, kernel="auto"):
     dictionary = Dictionary((str(unit), 1) for unit in range(500))
-    return Dialogue(
-        config, dict.fromkeys(["unitA", "unitB"], dictionary), Numerics(jnp.dtype("bfloat16"), kernel, platform)
-    )
+    assets = dictionary_assets(dict.fromkeys(["unitA", "unitB"], dictionary))
+    return Dialogue(config, assets, Numerics(jnp.dtype("bfloat16"), kernel, platform))
 
 
 def shaped(tree, mesh, spec=EVERYWHERE):

@@ -9,7 +9,6 @@ import pytest
 import unitjax
 from tests.support import DIALOGUE, read_json, read_jsonl, reference_model, run, tiny_flags
 from unitjax import UserError
-from unitjax.recipes import shipped_configs
 
 MODEL = [f"--checkpoint={DIALOGUE / 'dlm5.pt'}", f"--data={DIALOGUE / 'bin'}"]
 
@@ -73,11 +72,11 @@ def test_a_mistake_in_a_config_file_is_explained_with_its_line(tmp_path):
         unitjax.load_config(tmp_path / "mine.py")
     with pytest.raises(UserError, match="Did you mean eos"):
         unitjax.load_config("dgslm", {"data.sample_break_mode": "EOS"})
-    assert list(shipped_configs()) == ["dgslm", "dgslm_base", "dgslm_big"]
 
 
 def test_commands_start_without_jax():
     code = "import sys, unitjax.train, unitjax.evaluate, unitjax.generate, unitjax.preprocess, unitjax.convert\n"
+    code += "import unitjax.unitize\n"
     assert subprocess.check_output([sys.executable, "-c", code + "print('jax' in sys.modules)"], text=True) == "False\n"
 
 

@@ -8,11 +8,17 @@ from unitjax.errors import UserError
 if TYPE_CHECKING:
     from unitjax.recipes import load_config
     from unitjax.tasks import fit, load
+    from unitjax.tasks.chain import text_to_units
 
-__all__ = ["UserError", "fit", "load", "load_config"]
+__all__ = ["UserError", "fit", "load", "load_config", "text_to_units"]
 
 # Imported on first use, so that commands which need no JAX start at once.
-_HOMES = {"fit": "unitjax.tasks", "load": "unitjax.tasks", "load_config": "unitjax.recipes"}
+_HOMES = {
+    "text_to_units": "unitjax.tasks.chain",
+    "fit": "unitjax.tasks",
+    "load": "unitjax.tasks",
+    "load_config": "unitjax.recipes",
+}
 
 
 def __getattr__(name: str) -> Any:

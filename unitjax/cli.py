@@ -1,5 +1,6 @@
 """What the commands share: flags from a dataclass, logging, and errors without a traceback."""
 
+import argparse
 import dataclasses
 import gc
 import logging
@@ -15,6 +16,7 @@ from typing import Annotated, Any, NoReturn, TypeVar
 import tyro
 from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, PrimitiveTypeInfo
 
+from unitjax.command_options import COMMANDS, TaskName
 from unitjax.errors import UserError
 from unitjax.options import Kernel, Precision, options
 
@@ -78,6 +80,37 @@ def _alternatives(annotation: Any) -> list[Any]:
 
 def parse(arguments: type[T], command: str, words: Sequence[str] | None = None) -> T:
     return tyro.cli(arguments, prog=f"python -m unitjax.{command}", args=words, registry=_registry)
+
+
+def named_task() -> str:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--task", default="dialogue", choices=list(COMMANDS))
+    return parser.parse_known_args()[0].task
+
+
+def parse_common(arguments: type[T], command: str) -> T:
+    """The flags that a command has for every task. The checkpoint decides what the others are."""
+    if {"-h", "--help"} & set(sys.argv):
+        parse_for_task(arguments, command, named_task())
+    prog = f"python -m unitjax.{command}"
+    return tyro.cli(arguments, prog=prog, registry=_registry, return_unknown_args=True)[0]
+
+
+def parse_for_task(arguments: type, command: str, task: str) -> Any:
+    """Parses all the flags, and returns the task's own."""
+    own = getattr(COMMANDS[task], command)
+    if own is None:
+        raise UserError(f"The {task} task has nothing to {command}: train reads its files as they are.")
+    named = Annotated[TaskName, tyro.conf.arg(help="The task. A checkpoint knows its own.")]
+    fields = [
+        ("common", tyro.conf.OmitArgPrefixes[arguments]),  # type: ignore[valid-type]
+        (task, tyro.conf.OmitArgPrefixes[own]),  # type: ignore[valid-type]
+        ("task", named, dataclasses.field(default=task)),
+    ]
+    parsed: Any = parse(dataclasses.make_dataclass("All", fields, namespace={"__doc__": arguments.__doc__}), command)
+    if parsed.task != task:
+        raise UserError(f"The checkpoint is of the task {task}, not {parsed.task}.")
+    return getattr(parsed, task)
 
 
 def run(main: Callable[[], int | None]) -> NoReturn:

@@ -1,7 +1,9 @@
 """The error for anything that the user can put right."""
 
 import difflib
+import importlib
 from collections.abc import Iterable
+from typing import Any
 
 
 class UserError(ValueError):
@@ -15,3 +17,11 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     if nearest:
         return f"Did you mean {by_lower_case[nearest[0]]}?"
     return f"Choose from: {', '.join(by_lower_case.values())}."
+
+
+def optional(module: str, extra: str) -> Any:
+    """Imports a library that only an extra installs."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError:
+        raise UserError(f"This needs {module}. In the checkout, run: pip install -e '.[{extra}]'") from None

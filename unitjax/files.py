@@ -1,14 +1,19 @@
 """Reading text, writing whole files, and the user's cache folder."""
 
 import contextlib
+import itertools
+import json
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any, TypeVar
 
 import platformdirs
 
 from unitjax.errors import UserError
+
+T = TypeVar("T")
 
 MAX_LINE_CHARACTERS = 2**27  # a week of speech on one line
 
@@ -22,6 +27,16 @@ def read_lines(path: Path) -> Iterator[str]:
             if len(line) == MAX_LINE_CHARACTERS:
                 raise UserError(f"{path}, line {number}: longer than {MAX_LINE_CHARACTERS:,} characters.")
             yield line
+
+
+def in_groups(items: Iterable[T], size: int = 16384) -> Iterator[tuple[int, list[T]]]:
+    """Enough items at a time to sort into good batches, in constant memory, each group with its first index."""
+    iterator = iter(items)
+    return zip(itertools.count(0, size), iter(lambda: list(itertools.islice(iterator, size)), []), strict=False)
+
+
+def json_line(record: Mapping[str, Any]) -> str:
+    return json.dumps(record, ensure_ascii=False)
 
 
 @contextlib.contextmanager
@@ -47,6 +62,33 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.replace(target)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def writing_lines(path: Path, source: Path, *, keep: bool = True) -> Iterator[Callable[[Iterable[str]], None]]:
+    """Yields a function that writes what was made from `source`, whole or not at all. Only one host will `keep` it."""
+    if not source.exists():
+        raise UserError(f"{source} does not exist.")
+    if path.is_file() and path.samefile(source):
+        raise UserError(f"The output would replace the input, {source}.")
+    destination = replacing(path) if keep else contextlib.nullcontext(Path(os.devnull))
+    # A lone surrogate in a passed-through key goes back out as the JSON escape that it came from.
+    with destination as scratch, scratch.open("w", encoding="utf-8", errors="backslashreplace") as file:
+
+        def write(lines: Iterable[str]) -> None:
+            if not sum(file.write(line + "\n") for line in lines):
+                raise UserError(f"{source} holds no inputs.")
+
+        yield write
+
+
+def in_any_case(path: Path) -> Path | None:
+    """The path if it exists, or else the only file whose name differs from it just in letter case."""
+    try:
+        alike = [path] if path.exists() else [x for x in path.parent.iterdir() if x.name.lower() == path.name.lower()]
+    except OSError:
+        return None
+    return alike[0] if len(alike) == 1 else None
 
 
 def cache_folder(name: str) -> Path:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, TypeVar, dataclass_transform, get_args, get_origin
 
 import pydantic
@@ -13,6 +13,7 @@ T = TypeVar("T")
 
 Count = Annotated[int, pydantic.Field(ge=1, lt=2**31)]
 Natural = Annotated[int, pydantic.Field(ge=0, lt=2**31)]
+Depth = Annotated[int, pydantic.Field(ge=1, le=1000)]
 Positive = Annotated[float, pydantic.Field(gt=0)]
 Weight = Annotated[float, pydantic.Field(ge=0)]
 Rate = Annotated[float, pydantic.Field(ge=0, lt=1)]
@@ -65,3 +66,15 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     for name, value in tree.items():
         flat.update(flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {prefix + name: value})
     return flat
+
+
+def changed_values(settings: Any) -> dict[str, Any]:
+    """The options that differ from their defaults."""
+    values = ((field, getattr(settings, field.name)) for field in dataclasses.fields(settings))
+    return {field.name: value for field, value in values if value != field.default}
+
+
+def refuse_set(settings: Any, names: Iterable[str], reason: str) -> None:
+    """Refuses options that would have no effect."""
+    for name in changed_values(settings).keys() & names:
+        raise UserError(f"{name} {reason}.")

@@ -4,38 +4,31 @@ import dataclasses
 from pathlib import Path
 
 from unitjax import cli
-from unitjax.data.prepare import prepare
-from unitjax.options import Count, Natural, options
+from unitjax.options import options
 
 
 @options
 class Arguments:
-    """Binarises text files such as train.unitA into files that unitjax and fairseq both read."""
+    """Prepares a data folder for a task, by default dialogue. --task=NAME --help lists another's options."""
 
     data: Path
-    """The folder of SPLIT.CHANNEL text files."""
-    destdir: Path
-    """Where to write the binaries and dictionaries."""
-    splits: tuple[str, ...] | None = None
-    """By default train, and valid and test if they are there. A new dictionary counts the first."""
-    channels: tuple[str, ...] | None = None
-    """By default all that the first split has."""
-    srcdict: Path | None = None
-    """Use this dictionary for every channel, instead of making one."""
-    threshold: Natural = 0
-    """Leave out of a new dictionary the symbols that are rarer than this."""
-    nwords: Count | None = None
-    """Keep this many symbols in a new dictionary, the four special ones included."""
-    padding_factor: Count = 8
-    """Fill a new dictionary up to a multiple of this."""
+    """The folder of text files or manifests."""
 
 
 def main() -> None:
-    arguments = cli.parse(Arguments, "preprocess")
-    for shard in prepare(**dataclasses.asdict(arguments)):
+    data, task = cli.parse_common(Arguments, "preprocess").data, cli.named_task()
+    settings = dataclasses.asdict(cli.parse_for_task(Arguments, "preprocess", task))
+    if "destdir" not in settings:
+        from unitjax.data.prepare_manifests import prepare_manifests
+
+        print(*prepare_manifests(task, data, **settings), sep="\n")
+        return
+    from unitjax.data.prepare import prepare, prepare_pair
+
+    for shard in (prepare if task == "dialogue" else prepare_pair)(data, **settings):
         lines = len(shard.file.sizes)
         print(f"{shard.origin}: {lines:,} lines, {len(shard.file.stored) - lines:,} units")
-    print(f"Wrote {arguments.destdir}")
+    print(f"Wrote {settings['destdir']}")
 
 
 if __name__ == "__main__":

@@ -4,8 +4,10 @@ import ctypes
 import functools
 import logging
 import platform
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import get_args
+from typing import TypeVar, get_args
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +19,9 @@ from unitjax.options import Kernel, Precision
 from unitjax.sharding import from_every_host
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 _SMALL_ACCELERATOR_BYTES = 2**33
 _CPU_WORKING_BYTES = 2**30
@@ -54,12 +59,26 @@ def pass_frames() -> int | None:
     return _CPU_PASS_FRAMES if jax.default_backend() == "cpu" else None
 
 
+def inference_frames() -> int:
+    """For each device, in a pass that keeps no cache and no gradient."""
+    return 1024 if jax.default_backend() == "cpu" else 16384
+
+
 def working_bytes() -> int:
     """How much memory a batch of inference may fill, over all devices."""
     if jax.default_backend() == "cpu":
         return _CPU_WORKING_BYTES
     limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", _SMALL_ACCELERATOR_BYTES)
     return (min(from_every_host(limit >> 20)) << 20) // 6 * jax.device_count()
+
+
+def overlapped(function: Callable[[T], R], batches: Iterable[T]) -> Iterator[tuple[T, R]]:
+    """Each batch with its result. On one device two run at once, which fills the gaps that small operations leave.
+
+    Several devices must all start their programs in the same order.
+    """
+    with ThreadPoolExecutor(2 if jax.device_count() == 1 else 1) as threads:
+        yield from threads.map(lambda batch: (batch, function(batch)), batches)
 
 
 def release_free_memory() -> None:

@@ -11,6 +11,7 @@ import tyro
 from tyro.conf import OmitArgPrefixes
 
 from unitjax import cli
+from unitjax.command_options import COMMANDS
 from unitjax.hosts import Hosts
 from unitjax.recipes import load_config, shipped_configs
 
@@ -64,12 +65,13 @@ def main() -> int:
         if outcome.validation:
             print(f"Validation at step {outcome.step}: {json.dumps(outcome.validation, indent=2)}")
             print(f"Best checkpoint: {outcome.best}")
-        prompts = f"{workdir}/prompts.jsonl"
+        commands = COMMANDS[arguments.config.task]
+        example = f"{workdir}/{commands.example}"
         if "://" in workdir:
-            print(f"Fetch some prompts with:\n  gcloud storage cp {shlex.quote(prompts)} .")
-            prompts = "prompts.jsonl"
-        flags = [f"--checkpoint={workdir}", f"--input={prompts}", "--output=continuations.jsonl"]
-        print(f"Continue some dialogues with:\n  python -m unitjax.generate {shlex.join(flags)} --frames=250")
+            print(f"Fetch some inputs with:\n  gcloud storage cp {shlex.quote(example)} .")
+            example = commands.example
+        flags = [f"--checkpoint={workdir}", f"--input={example}", *commands.trial]
+        print(f"Try the model with:\n  python -m unitjax.generate {shlex.join(flags)}")
     return 0
 
 

@@ -21,6 +21,7 @@ from experiments.benchmark.cases import SUITES
 HERE = Path(__file__).resolve().parent
 WEIGHTS = 6 * 12 * 512**2 + 4 * 4 * 512**2 + 504 * 512  # that each frame of each channel is multiplied by
 ATTENTIONS = 10
+TASK_FOLDERS = ("multi30k", "cmudict", "speechlm", "phone2unit")
 
 
 @dataclasses.dataclass
@@ -33,7 +34,16 @@ class Arguments:
     """A folder whose train.unitA and train.unitB hold 500 k-means units; by default they are random."""
     corpus: Path | None = None
     """A folder of train and valid text for the preprocess row; by default the units."""
-    suite: Literal["cpu", "gpu"] = "cpu"
+    suite: Literal["cpu", "gpu", "tasks"] = "cpu"
+    """cpu and gpu time dGSLM; tasks times the other models, and needs the four folders below."""
+    multi30k: Path | None = None
+    """A run of experiments/multi30k.py, whose data folder is still there."""
+    cmudict: Path | None = None
+    """A run of experiments/cmudict.py, whose data folder is still there."""
+    speechlm: Path | None = None
+    """The SpeechLM folder of a checkout of microsoft/SpeechT5."""
+    phone2unit: Path | None = None
+    """Its sample of aligned phones and units."""
     only: tuple[str, ...] = ()
     """Names of the cases to run."""
     rounds: int = 3
@@ -43,7 +53,8 @@ class Arguments:
 
 def measure(python, side, kind, precision, settings):
     """Runs one side once. If it timed nothing itself, the whole process is what counts."""
-    words = [python, HERE / f"{side}_side.py", kind, precision, json.dumps(settings)]
+    script = f"{side}_tasks.py" if kind.startswith("task_") else f"{side}_side.py"
+    words = [python, HERE / script, kind, precision, json.dumps(settings)]
     with Path("log.txt").open("w") as log:
         start = time.perf_counter()
         process = subprocess.Popen(
@@ -112,15 +123,22 @@ def main(arguments):
     if unknown := set(arguments.only) - {case.name for case in cases}:
         sys.exit(f"No case {min(unknown)}; there are {', '.join(case.name for case in SUITES[arguments.suite])}.")
     units, corpus = inputs.read_units(arguments.units), arguments.corpus and arguments.corpus.resolve()
+    links = {name: path.resolve() for name in TASK_FOLDERS if (path := getattr(arguments, name))}
+    if arguments.suite == "tasks" and (missing := [name for name in TASK_FOLDERS if name not in links]):
+        sys.exit(f"The tasks suite needs --{missing[0]}.")
     arguments.fairseq_python = arguments.fairseq_python and arguments.fairseq_python.absolute()
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        inputs.write_data(units)
-        Path("corpus").symlink_to(corpus or "text")
-        if arguments.fairseq_python:
-            measure(arguments.fairseq_python, "fairseq", "initialize", "float32", {})
-        measure(sys.executable, "unitjax", "make_model", "float32", {})
-        if arguments.fairseq_python:
-            measure(arguments.fairseq_python, "fairseq", "make_model", "float32", {})
+        if arguments.suite == "tasks":
+            for name, path in links.items():
+                Path(name).symlink_to(path)
+            steps = ["unitjax task_data", "fairseq task_initialize", "unitjax task_weights"]
+        else:
+            inputs.write_data(units)
+            Path("corpus").symlink_to(corpus or "text")
+            steps = ["fairseq initialize", "unitjax make_model", "fairseq make_model"]
+        for side, kind in map(str.split, steps):
+            if python := sys.executable if side == "unitjax" else arguments.fairseq_python:
+                measure(python, side, kind, "float32", {})
         machine = measure(sys.executable, "unitjax", "product_rate", arguments.precision, {})
         print(f"{machine['device']}, {os.cpu_count()} cores: {machine['rate'] / 1e9:,.0f} GFLOP/s in a large product\n")
         print("| Work | unitjax, s | fairseq, s | Ratio | Cold, s | Peak GB, ours / theirs | Of the rate |")

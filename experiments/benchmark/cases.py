@@ -1,4 +1,4 @@
-"""What is timed. The model is always dgslm_base."""
+"""What is timed. Outside the tasks suite, the model is dgslm_base."""
 
 import dataclasses
 
@@ -24,6 +24,11 @@ def decoding(name, prompts, frames, beam=None):
     return Case(name, title, "decode", {"prompts": prompts, "frames": frames, "beam": beam})
 
 
+def task_training(name, title, steps):
+    title = f"Training {title}, 10,000 target tokens"
+    return Case(f"train-{name}", title, "task_train", {"name": name, "steps": steps})
+
+
 SAMPLING = decoding("sample", [250], 250)
 SUITES = {
     "cpu": [
@@ -42,6 +47,16 @@ SUITES = {
         training("train-other", 5, 400),
         decoding("sample-other", [30, 90, 330], 120),
         decoding("beam-other", [100, 140], 100, beam=3),
+    ],
+    "tasks": [
+        task_training("translation", "on Multi30k", 24),
+        task_training("speech_to_text", "`speech_to_text_s`", 4),
+        task_training("speech_to_unit", "`speech_to_unit_fisher` with a CTC task", 4),
+        task_training("text_to_unit", "`text_to_unit_s`", 3),
+        Case("translate", "Beam 5 over Multi30k's 1,000 test sentences", "task_translate"),
+        Case("batches", "An epoch's batches for 5 M pairs", "task_batches", fairseq_precisions=("float32",)),
+        Case("speak", "Units for SpeechLM's 100 sample sentences", "task_speak"),
+        Case("g2p", "Pronouncing 10,000 words", "task_g2p", fairseq_precisions=()),
     ],
     "gpu": [training("train", 3, 6144, steps=20), SAMPLING],
 }

@@ -1,17 +1,16 @@
-import functools
-
 import jax
 import numpy as np
 import pytest
 
 from tests.decode.toy import FREE, Toy, batch, random_prompt
 from unitjax.decode.beam import beam_search
+from unitjax.decode.state import read_prompts
 
 
 def search(toy, prompts, beam):
     """For each prompt, its (frames, total score), best first."""
-    function = jax.jit(functools.partial(beam_search, toy, beam=beam, prefill=8))
-    frames, scores, exists = jax.device_get(function(batch(*prompts), toy.rules))
+    function = jax.jit(lambda rows, rules: beam_search(toy, rows, rules, read_prompts(toy, rows, rules, beam, 8)))
+    frames, scores, exists, _ = jax.device_get(function(batch(*prompts), toy.rules))
     return [
         [(frames[row, k, :, :n].tolist(), scores[row, k, :, :n].sum()) for k in np.flatnonzero(exists[row])]
         for row, n in enumerate(prompt.shape[1] for prompt in prompts)

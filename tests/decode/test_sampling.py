@@ -1,4 +1,3 @@
-import functools
 from collections import Counter
 
 import jax
@@ -7,11 +6,16 @@ import pytest
 
 from tests.decode.toy import FREE, Toy, batch, random_prompt
 from unitjax.decode.sampling import keep_likeliest, sample
+from unitjax.decode.state import read_prompts
 
 
 def draw(toy, prompts, samples, slots=512, **options):
     salts = np.arange(len(prompts) * samples * slots, dtype=np.uint32).reshape(len(prompts), samples, slots)
-    function = jax.jit(functools.partial(sample, toy, prefill=8, **options))
+
+    @jax.jit
+    def function(rows, rules, key, salts):
+        return sample(toy, rows, rules, read_prompts(toy, rows, rules, samples, 8), key, salts, **options)
+
     return np.asarray(function(batch(*prompts, slots=slots), toy.rules, jax.random.key(0), salts))
 
 

@@ -14,7 +14,7 @@ from tests.support import DIALOGUE
 from unitjax import UserError
 from unitjax.interop.fairseq import FairseqCheckpoint
 from unitjax.interop.torch_file import TorchFile, plain
-from unitjax.tasks.dialogue import from_fairseq
+from unitjax.tasks.dialogue import Dialogue
 
 
 def text(value):
@@ -80,7 +80,7 @@ def test_a_damaged_file_loads_or_is_refused_cleanly(tmp_path_factory, place, jun
     path = tmp_path_factory.mktemp("damaged") / "model.pt"
     path.write_bytes(data)
     try:
-        assert "embedding" in from_fairseq(FairseqCheckpoint(path), DIALOGUE / "bin").params
+        assert "embedding" in Dialogue.from_fairseq(FairseqCheckpoint(path), DIALOGUE / "bin").params
     except UserError as error:
         assert "model.pt" in str(error)
 
@@ -93,7 +93,7 @@ def test_a_git_lfs_pointer_is_named(tmp_path):
 
 @pytest.mark.parametrize(("name", "delayed"), [("dlm5", True), ("dlm4", False)])
 def test_an_old_checkpoint_loads_from_its_weights_and_its_old_option_names(name, delayed):
-    expected = from_fairseq(FairseqCheckpoint(DIALOGUE / f"{name}.pt"), DIALOGUE / "bin")
+    expected = Dialogue.from_fairseq(FairseqCheckpoint(DIALOGUE / f"{name}.pt"), DIALOGUE / "bin")
     old = FairseqCheckpoint(DIALOGUE / f"{name}.pt")
     old.settings = {
         "criterion": "duration_cross_multichannel_cross_entropy",
@@ -102,7 +102,7 @@ def test_an_old_checkpoint_loads_from_its_weights_and_its_old_option_names(name,
         "decoder_attention_heads": 4,
         "decoder_layers": 6,
     }
-    loaded = from_fairseq(old, DIALOGUE / "bin")
+    loaded = Dialogue.from_fairseq(old, DIALOGUE / "bin")
     config = loaded.manifest["config"]
     assert config["loss"]["delayed_duration_target"] is delayed and config["loss"]["duration_prediction"]
     assert (config["model"]["decoder_layers"], config["model"]["decoder_cross_layers"]) == (3, 2)

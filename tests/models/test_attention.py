@@ -17,6 +17,22 @@ def formula(queries, keys, values):
     return jnp.einsum("bchqk,bckhd->bcqhd", weights, values, precision="highest")
 
 
+@pytest.mark.parametrize(
+    ("kernel", "precision", "time", "keys"),
+    [("blockwise", "bfloat16", 7, 11), ("blockwise", "float32", 530, 1030), ("splash", "float32", 130, 70)],
+)
+def test_attention_to_the_first_keys_of_each_row_follows_the_formula(kernel, precision, time, keys):
+    random, lengths = np.random.default_rng(0), jnp.array([keys, 1, keys // 2])
+    inputs = [jnp.float32(random.normal(size=(3, 1, size, 2, 8))) for size in (time, keys, keys)]
+
+    def reference(*inputs):
+        return jax.nn.dot_product_attention(*(x[:, 0] for x in inputs), key_value_seq_lengths=lengths)[:, None]
+
+    numerics = choose_numerics(precision, kernel)
+    errors = relative_errors(lambda *inputs: attention(*inputs, numerics, lengths=lengths)[0], reference, *inputs)
+    assert max(errors) < (1e-5 if precision == "float32" else 2e-2)
+
+
 def relative_errors(function, reference, *inputs):
     """Of the output and of each input's gradient."""
 

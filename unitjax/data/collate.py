@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unitjax.data.plan import BatchPlan, round_up
+from unitjax.data.plan import Batch, BatchPlan, Order, round_up
 
 _MAX_ROWS_PER_DEVICE = 64
 
@@ -25,16 +25,45 @@ def windows(total: int, context: int, first: int = 0) -> list[Window]:
     return [Window(max(end - context, 0), new, end) for new, end in zip([first, *ends], ends, strict=False)]
 
 
+def few_shapes(
+    lengths: Any,
+    max_tokens: int,
+    devices: int,
+    unit: int,
+    max_rows: int = _MAX_ROWS_PER_DEVICE,
+    by_length: bool = False,
+) -> Iterator[Batch]:
+    """Batches whose rows and widths are round numbers, so that other inputs meet the same compiled programs.
+
+    `by_length` is for many examples: it keeps like lengths together, and gives each width a single shape.
+    """
+    widths = np.array([round_up(length, unit) for length in lengths], np.int64)
+    budget = max(max_tokens, int(widths.max(initial=1)))
+    order = Order(by=np.asarray(lengths) if by_length else None)
+    for batch in BatchPlan(widths, budget, max_rows=max_rows * devices, widths=np.unique(widths), order=order):
+        rows = round_up(batch.rows if by_length else len(batch.indices), devices)
+        yield batch._replace(rows=batch.rows + -batch.rows % devices if rows * batch.width > budget else rows)
+
+
+def filled(batch: Batch) -> np.ndarray:
+    """An index for each row, and -1 for those that only fill the shape."""
+    return np.pad(batch.indices, (0, batch.rows - len(batch.indices)), constant_values=-1)
+
+
+def stack(sequences: Sequence[np.ndarray], width: int, fill: float = 0) -> np.ndarray:
+    """Sequences [time, ...] as rows [row, width, ...], padded on the right."""
+    stacked = np.full((len(sequences), width, *sequences[0].shape[1:]), fill, sequences[0].dtype)
+    for row, sequence in zip(stacked, sequences, strict=True):
+        row[: len(sequence)] = sequence
+    return stacked
+
+
 def padded_batches(
     examples: Sequence[Mapping[str, np.ndarray]], lengths: Sequence[int], max_tokens: int, devices: int, unit: int
 ) -> Iterator[tuple[np.ndarray, dict[str, np.ndarray]]]:
     """The indices and stacked arrays of each batch. Zeros pad the rows and the last axis, to a multiple of `unit`."""
-    widths = np.array([round_up(length, unit) for length in lengths], np.int64)
-    budget = max(max_tokens, int(widths.max(initial=1)))
-    for batch in BatchPlan(widths, budget, max_rows=_MAX_ROWS_PER_DEVICE * devices, widths=np.unique(widths)):
-        rows = round_up(len(batch.indices), devices)
-        if rows * batch.width > budget:
-            rows = batch.rows + -batch.rows % devices
+    for batch in few_shapes(lengths, max_tokens, devices, unit):
+        rows = batch.rows
         arrays = {}
         for name, first in examples[batch.indices[0]].items():
             stacked = np.zeros((rows, *first.shape[:-1], batch.width) if first.ndim else rows, first.dtype)

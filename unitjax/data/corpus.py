@@ -54,8 +54,6 @@ def open_split(
     read_text: Callable[[Path], Shard] = cached_text,
 ) -> Split:
     """Every numbered shard of every channel, checked to be aligned. Empty if the split is not there."""
-    if form in ("fasta", "huffman"):
-        raise UserError(f"The {form} format is not supported: use raw text or mmap.")
     if not folder.is_dir():
         raise UserError(f"{folder} is not a folder.")
     shards: Split = {channel: [] for channel in channels}
@@ -67,7 +65,7 @@ def open_split(
             if number and f"{channel}{number}" in channels:
                 names.pop()
             names.append(f"{split}{number}.{channel}-None.{channel}")
-            opened = (_open_shard(folder / name, channel, form, read_text) for name in names)
+            opened = (open_shard(folder / name, channel, form, read_text) for name in names)
             if shard := next(filter(None, opened), None):
                 found[channel] = shard
         if not found:
@@ -81,20 +79,26 @@ def open_split(
     raise AssertionError("unreachable")
 
 
-def _open_shard(prefix: Path, channel: str, form: Format, read_text: Callable[[Path], Shard]) -> Shard | None:
+def open_shard(prefix: Path, channel: str, form: Format, read_text: Callable[[Path], Shard]) -> Shard | None:
+    if form in ("fasta", "huffman"):
+        raise UserError(f"The {form} format is not supported: use raw text or mmap.")
     if form in ("auto", "raw") and prefix.is_file():
         return read_text(prefix)
     if form != "raw" and idx_path(prefix).is_file():
-        file = open_indexed(prefix)
-        if form != "auto" and file.legacy == (form == "mmap"):
+        shard = open_binary(prefix, channel)
+        if form != "auto" and shard.file.legacy == (form == "mmap"):
             raise UserError(f"{idx_path(prefix)} is not in the {form} format that dataset_impl asks for.")
-        dictionary = dictionary_path(prefix.parent, channel)
-        if not dictionary.is_file():
-            raise UserError(f"{idx_path(prefix)} cannot be read without its dictionary, {dictionary}.")
-        return Shard(idx_path(prefix), file, Dictionary.load(dictionary), from_text=False)
+        return shard
     if (fasta := prefix.with_name(prefix.name + ".fasta")).is_file():
         raise UserError(f"{fasta} is in the fasta format, which is not supported: use raw text or mmap.")
     return None
+
+
+def open_binary(prefix: Path, channel: str) -> Shard:
+    file, dictionary = open_indexed(prefix), dictionary_path(prefix.parent, channel)
+    if not dictionary.is_file():
+        raise UserError(f"{idx_path(prefix)} cannot be read without its dictionary, {dictionary}.")
+    return Shard(idx_path(prefix), file, Dictionary.load(dictionary), from_text=False)
 
 
 def _check_aligned(first: Shard, second: Shard) -> None:
@@ -106,10 +110,15 @@ def _check_aligned(first: Shard, second: Shard) -> None:
             f"Channels differ in length on line {line + 1}: {ours[line] - 1} units in {first.origin}, "
             f"{theirs[line] - 1} in {second.origin}."
         )
-    if len(ours) != len(theirs):
+    check_line_counts(first, second)
+
+
+def check_line_counts(first: Shard, second: Shard) -> None:
+    ours, theirs = len(first.file.sizes), len(second.file.sizes)
+    if ours != theirs:
         raise UserError(
-            f"Line {shared + 1} is in only one channel: {first.origin} has {len(ours)} lines, "
-            f"{second.origin} has {len(theirs)}."
+            f"Line {min(ours, theirs) + 1} is in only one file: {first.origin} has {ours} lines, "
+            f"{second.origin} has {theirs}."
         )
 
 

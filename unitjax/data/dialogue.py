@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
@@ -12,6 +13,7 @@ import pydantic
 from unitjax.data import corpus
 from unitjax.data.blocks import Blocks, BreakMode, ShortenMethod
 from unitjax.data.dictionary import SPECIALS, Dictionary
+from unitjax.data.examples import local_folder
 from unitjax.data.simulator import simulated_corpus
 from unitjax.data.targets import run_targets
 from unitjax.errors import UserError
@@ -60,11 +62,7 @@ class DataConfig:
         if self.path is None:
             log.info("Using simulated conversations, not speech. Set data.path to use your own.")
             return [simulated_corpus()]
-        if not self.path:
-            raise UserError("No data folder is named. Give one with --data, or in training with --config.data.path.")
-        if "://" in self.path:
-            raise UserError(f"Data is memory-mapped, so {self.path} must be copied or mounted to a local folder.")
-        return [Path(part).expanduser() for part in self.path.split(":")]
+        return [local_folder(part) for part in re.split(":(?!//)", self.path)]
 
     def find_channels(self, folder: Path) -> list[str]:
         if self.channels:

@@ -12,6 +12,7 @@ from unitjax.files import read_lines
 
 SPECIALS = ("<s>", "<pad>", "</s>", "<unk>")
 BOS, PAD, EOS, UNK = range(4)
+MAX_UNITS = 10**6
 
 _OVERWRITE = "#fairseq:overwrite"
 _ROW = re.compile(rf"(?P<symbol>.*?[^ \t])[ \t]+(?P<count>-?[0-9]{{1,18}})(?P<overwrite>[ \t]+{_OVERWRITE})?")
@@ -70,6 +71,13 @@ class Dictionary:
             del rows[max(nwords - len(SPECIALS), 0) :]
         fillers = -(len(rows) + len(SPECIALS)) % padding_factor
         return cls(rows + [(f"madeupword{index:04d}", 0) for index in range(fillers)])
+
+    @classmethod
+    def of_units(cls, count: int) -> "Dictionary":
+        """Unit u has the id u + 4."""
+        if count > MAX_UNITS:
+            raise UserError(f"Units are numbered up to {count - 1:,}, over the limit of {MAX_UNITS:,}.")
+        return cls((str(unit), 1) for unit in range(count))
 
     @classmethod
     def union(cls, dictionaries: Sequence["Dictionary"]) -> "Dictionary":

@@ -60,6 +60,11 @@ def locate(sources: Sequence[Source], step: int) -> tuple[Source, int, int]:
     return sources[turn], cycle * len(sources) + turn, rest - int(bounds[turn])
 
 
+def steps_in(sources: Sequence[Source], epochs: int) -> int:
+    sizes, (cycles, turns) = [len(source.plan) for source in sources], divmod(epochs, len(sources))
+    return cycles * sum(sizes) + sum(sizes[:turns])
+
+
 def fingerprint(sources: Sequence[Source]) -> str:
     """Changes with the batch plan and with the examples' lengths, and with the content of a sample of them."""
     digest = hashlib.sha256()
@@ -68,7 +73,7 @@ def fingerprint(sources: Sequence[Source]) -> str:
         for index in np.unique(np.linspace(0, len(source.plan) - 1, 16, dtype=int)):
             batch = source.plan.batch(index)
             for _, array in sorted(source.examples.read(batch.indices[:4], batch.width, 0).items()):
-                digest.update(array.astype("<f4").data)
+                digest.update(array.astype("<f4").tobytes())
     return digest.hexdigest()
 
 

@@ -1,5 +1,6 @@
 """The batch plan: which examples share a batch, as a pure function of their lengths, the seed and the epoch."""
 
+import dataclasses
 import zlib
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -13,6 +14,18 @@ class Batch(NamedTuple):
     indices: np.ndarray  # of the examples; a bucket's last batch may have fewer than `rows`
     rows: int
     width: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Order:
+    """How an epoch is arranged. By default a seed shuffles the examples within each bucket, and then the batches."""
+
+    by: np.ndarray | None = None  # a key for each example, which sorts its bucket; the shuffle only breaks ties
+    mix_rows: bool = True
+    mix_batches: bool = True
+    descending: bool = False  # of batches that are not mixed
+    epoch_batches: int | None = None  # an epoch is the next so many batches, whatever the size of the corpus
+    repeats: np.ndarray | None = None  # how often, on average, each example comes in an epoch
 
 
 class BatchPlan:
@@ -31,15 +44,21 @@ class BatchPlan:
         max_length: int | None = None,
         buckets: int = 8,
         widths: np.ndarray | None = None,
+        row_multiple: int = 1,
+        order: Order | None = None,
     ):
         longest = int(lengths.max(initial=1, where=True if max_length is None else lengths <= max_length))
         if longest > max_tokens:
             raise UserError(f"max_tokens is {max_tokens}, too few for one row of {longest} frames. Raise it.")
         self._max_tokens, self._max_rows = max_tokens, max_rows or max_tokens
+        self._row_multiple, self._arrangement = row_multiple, order or Order()
         candidates = _candidate_widths(longest) if widths is None else widths
         counts = np.bincount(np.searchsorted(candidates, lengths), minlength=len(candidates) + 1)
         self.widths, self._counts = self._merge(candidates, counts[:-1], buckets)
         self._bucket = np.searchsorted(self.widths, lengths).astype(np.uint8)
+        self._members = self._counts  # as opposed to the rows drawn from them
+        if (repeats := self._arrangement.repeats) is not None:
+            self._counts = np.ceil(np.bincount(self._bucket, repeats)[: len(self.widths)]).astype(np.int64)
         self._rows = np.minimum(self._capacity(self.widths), self._counts)
 
         batches = -(-self._counts // self._rows)
@@ -50,13 +69,17 @@ class BatchPlan:
         self._cached: tuple[object, np.ndarray, np.ndarray] | None = None
 
     def __len__(self) -> int:
-        return len(self._batch_bucket)
+        return self._arrangement.epoch_batches or len(self._batch_bucket)
 
     def __iter__(self) -> Iterator[Batch]:
         return (self.batch(index) for index in range(len(self)))
 
     def batch(self, index: int, seed: int | None = None, epoch: int = 0) -> Batch:
         """Batch `index` of an epoch. Without a seed, buckets go from short to long and keep the corpus order."""
+        if size := self._arrangement.epoch_batches:
+            rounds, places = np.divmod(epoch * size + np.arange(size), len(self._batch_bucket))
+            taken = index if self._arrangement.mix_batches else np.argsort(places, kind="stable")[index]
+            epoch, index = int(rounds[taken]), int(places[taken])
         examples, batches = self._order(seed, epoch)
         bucket, start = self._batch_bucket[batches[index]], self._batch_start[batches[index]]
         rows = int(self._rows[bucket])
@@ -69,17 +92,29 @@ class BatchPlan:
     def _order(self, seed: int | None, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         cached = self._cached
         if cached is None or cached[0] != (seed, epoch):
-            examples, batches = np.argsort(self._bucket, kind="stable"), np.arange(len(self))
-            if seed is not None:
-                random = np.random.default_rng([seed, epoch])
-                for members in np.split(examples, self._ends)[:-1]:
+            order, random = self._arrangement, np.random.default_rng([seed or 0, epoch])
+            buckets = np.split(np.argsort(self._bucket, kind="stable"), np.cumsum(self._members))[:-1]
+            for index, members in enumerate(buckets):
+                if order.repeats is not None:
+                    members = _draw(members, order.repeats[members], self._counts[index], random)
+                if seed is not None and order.mix_rows:
                     random.shuffle(members)
+                buckets[index] = members if order.by is None else members[np.argsort(order.by[members], kind="stable")]
+            batches = np.arange(len(self._batch_bucket))
+            if seed is not None and order.mix_batches:
                 random.shuffle(batches)
-            cached = self._cached = (seed, epoch), examples, batches
+            cached = self._cached = (
+                (seed, epoch),
+                np.concatenate([np.empty(0, np.intp), *buckets]),
+                batches[:: -1 if order.descending else 1],
+            )
         return cached[1:]
 
     def _capacity(self, widths: np.ndarray) -> np.ndarray:
-        return np.minimum(self._max_tokens // widths, self._max_rows)
+        rows = self._max_tokens // widths
+        return np.minimum(
+            np.where(rows > 4 * self._row_multiple, rows - rows % self._row_multiple, rows), self._max_rows
+        )
 
     def _merge(self, widths: np.ndarray, counts: np.ndarray, buckets: int) -> tuple[np.ndarray, np.ndarray]:
         """Moves buckets up into the next, cheapest first, until few are left and each fills a batch."""
@@ -94,10 +129,25 @@ class BatchPlan:
         return widths, counts
 
 
+def _draw(members: np.ndarray, repeats: np.ndarray, count: int, random: np.random.Generator) -> np.ndarray:
+    """`count` of the members, each as often as its share of `repeats`, rounded up or down at random."""
+    shuffled = random.permutation(len(members))
+    bounds = np.cumsum(repeats[shuffled])
+    picks = np.searchsorted(bounds, (np.arange(count) + random.random()) * bounds[-1] / count)
+    return np.sort(members[shuffled[np.minimum(picks, len(members) - 1)]])
+
+
 def _candidate_widths(longest: int) -> np.ndarray:
     """Multiples of 8 about a tenth apart, up to the longest example."""
     steps = 8 * np.ceil(1.1 ** np.arange(210)).astype(np.int64)
     return np.append(np.unique(steps[steps < longest]), longest)
+
+
+def longest_up_to(keys: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """A table from a width to the greatest of other `lengths`, such as targets', among the examples that fit it."""
+    table = np.ones(keys.max(initial=0) + 1, lengths.dtype)
+    np.maximum.at(table, keys, lengths)
+    return np.maximum.accumulate(table)
 
 
 def round_up(size: int, unit: int = 1) -> int:

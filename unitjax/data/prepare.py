@@ -1,10 +1,11 @@
 """Turns a folder of text into binaries and dictionaries that both unitjax and fairseq read."""
 
+import contextlib
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from unitjax.data import corpus
+from unitjax.data import corpus, pairs
 from unitjax.data.dictionary import Dictionary
 from unitjax.data.text import Shard, scan_text, write_shard
 from unitjax.errors import UserError
@@ -29,13 +30,7 @@ def prepare(
     channels = sorted(set(channels)) if channels else corpus.file_channels(data, names[0])
     if not channels:
         raise corpus.no_channels(data, names[0])
-    destdir.mkdir(parents=True, exist_ok=True)
-    # Everything is built in the destination and moved in at the end, so a failure changes nothing.
-    with tempfile.TemporaryDirectory(dir=destdir, prefix=".preprocess-") as scratch:
-
-        def read_text(path: Path) -> Shard:
-            return scan_text(path, Path(tempfile.mkdtemp(dir=scratch)))
-
+    with _staging(destdir) as (read_text, staged):
         found = [corpus.open_split(data, name, channels, "raw", read_text) for name in names]
         for name, split in zip(names, found, strict=True):
             if not split and (splits or name == names[0]):
@@ -48,23 +43,80 @@ def prepare(
         if not dictionary.units().any():
             raise UserError(f"The dictionary for {data} would be empty.")
 
-        staged = Path(tempfile.mkdtemp(dir=scratch))
         for channel in channels:
-            existing = corpus.dictionary_path(destdir, channel)
-            if existing.exists() and Dictionary.load(existing) != dictionary:
-                raise UserError(
-                    f"{existing} is another dictionary, which other files may depend on. "
-                    f"Keep it with --srcdict={existing}, or choose another folder."
-                )
-            corpus.dictionary_path(staged, channel).write_text(dictionary.text(), encoding="utf-8")
+            _stage_dictionary(dictionary, channel, staged, destdir)
             for name, split in zip(names, found, strict=True):
                 shards = split.get(channel, [])
-                leftover = destdir / f"{name}.{channel}{len(shards)}.idx"
-                if shards and leftover.exists() and f"{channel}{len(shards)}" not in channels:
-                    raise UserError(f"{leftover} would be read as one more shard. Remove it, or choose another folder.")
-                for number, shard in enumerate(shards):
+                stems = [f"{name}.{channel}{number or ''}" for number in range(len(shards) + 1)]
+                if f"{channel}{len(shards)}" not in channels:
+                    _refuse_leftover(destdir, stems)
+                for shard, stem in zip(shards, stems, strict=False):
                     corpus.check_coverage(shard, dictionary, str(srcdict or "the new dictionary"))
-                    write_shard(shard, staged / f"{name}.{channel}{number or ''}", dictionary)
+                    write_shard(shard, staged / stem, dictionary)
+    return corpus.all_shards(found)
+
+
+def prepare_pair(
+    data: Path,
+    destdir: Path,
+    *,
+    splits: Sequence[str] | None = None,
+    source_lang: str | None = None,
+    target_lang: str | None = None,
+    srcdict: Path | None = None,
+    tgtdict: Path | None = None,
+    joined_dictionary: bool = False,
+    threshold: int = 0,
+    nwords: int | None = None,
+    padding_factor: int = 8,
+) -> list[Shard]:
+    """Returns the files that it read. A split may have a source alone."""
+    if joined_dictionary:
+        srcdict, tgtdict = srcdict or tgtdict, tgtdict or srcdict
+    if srcdict and tgtdict and (threshold, nwords, padding_factor) != (0, None, 8):
+        raise UserError("threshold, nwords and padding_factor shape a new dictionary, and none is made.")
+    names = splits or ("train", "valid", "test")
+    pair = pairs.infer_pair(data, names[0], source_lang, target_lang)
+    with _staging(destdir) as (read_text, staged):
+        found = [pairs.open_sides(data, name, pair, "raw", read_text) for name in names]
+        for name, (sources, targets) in zip(names, found, strict=True):
+            if (not sources and (splits or name == names[0])) or (name == names[0] and not (targets or tgtdict)):
+                raise UserError(f"{data / f'{name}.{pair.target if sources else pair.source}'} does not exist.")
+        shape = {"threshold": threshold, "nwords": nwords, "padding_factor": padding_factor}
+        dictionaries = pairs.new_dictionaries(found[0], [srcdict, tgtdict], joined=joined_dictionary, **shape)
+        for side, (language, dictionary) in enumerate(zip(pair, dictionaries, strict=True)):
+            _stage_dictionary(dictionary, language, staged, destdir)
+            for name, sides in zip(names, found, strict=True):
+                stems = [f"{name}{number or ''}.{'-'.join(pair)}.{language}" for number in range(len(sides[side]) + 1)]
+                _refuse_leftover(destdir, stems)
+                for shard, stem in zip(sides[side], stems, strict=False):
+                    corpus.check_coverage(shard, dictionary, f"the {language} dictionary")
+                    write_shard(shard, staged / stem, dictionary)
+    return [shard for sides in found for side in sides for shard in side]
+
+
+@contextlib.contextmanager
+def _staging(destdir: Path) -> Iterator[tuple[Callable[[Path], Shard], Path]]:
+    """A reader of text, and a folder whose files move into the destination at the end, so a failure changes nothing."""
+    destdir.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=destdir, prefix=".preprocess-") as scratch:
+        staged = Path(tempfile.mkdtemp(dir=scratch))
+        yield lambda path: scan_text(path, Path(tempfile.mkdtemp(dir=scratch))), staged
         for path in sorted(staged.iterdir()):
             path.replace(destdir / path.name)
-    return corpus.all_shards(found)
+
+
+def _stage_dictionary(dictionary: Dictionary, name: str, staged: Path, destdir: Path) -> None:
+    existing = corpus.dictionary_path(destdir, name)
+    if existing.exists() and Dictionary.load(existing) != dictionary:
+        raise UserError(
+            f"{existing} is another dictionary, which other files may depend on. "
+            f"Keep it with --srcdict={existing} (for a target, --tgtdict), or choose another folder."
+        )
+    corpus.dictionary_path(staged, name).write_text(dictionary.text(), encoding="utf-8")
+
+
+def _refuse_leftover(destdir: Path, stems: Sequence[str]) -> None:
+    """The last of `stems` is that of a shard after those to be written."""
+    if len(stems) > 1 and (leftover := destdir / f"{stems[-1]}.idx").exists():
+        raise UserError(f"{leftover} would be read as one more shard. Remove it, or choose another folder.")

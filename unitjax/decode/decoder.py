@@ -19,7 +19,7 @@ from unitjax.decode import sampling
 from unitjax.decode.beam import beam_search
 from unitjax.decode.options import DecodeOptions
 from unitjax.decode.rules import Rules
-from unitjax.decode.state import Model, Prompts
+from unitjax.decode.state import PromptedModel, Prompts, read_prompts
 from unitjax.sharding import AcrossRows, unstack
 
 log = logging.getLogger(__name__)
@@ -44,16 +44,18 @@ class _Job:
 
 
 class Decoder:
-    def __init__(self, bind: Callable[[Any], Model], rules: Rules, mesh: Mesh, context: int, max_tokens: int):
+    def __init__(self, bind: Callable[[Any], PromptedModel], rules: Rules, mesh: Mesh, context: int, max_tokens: int):
         """`bind` makes the model, inside the compiled loop, from the `weights` that each call passes."""
         self._rules, self._mesh, self._context, self._max_tokens = rules, mesh, context, max_tokens
 
-        def sample(batch: Any, weights: Any, rules: Rules, seed: Any, top_p: Any, **static: Any) -> Any:
-            prompts, salts = _prompts(batch), batch["salts"]
-            return sampling.sample(bind(weights), prompts, rules, jax.random.key(seed), salts, top_p=top_p, **static)
+        def sample(batch: Any, weights: Any, rules: Rules, seed: Any, top_p: Any, prefill: int, top_k: Any) -> Any:
+            model, prompts, salts = bind(weights), _prompts(batch), batch["salts"]
+            start = read_prompts(model, prompts, rules, salts.shape[1], prefill)
+            return sampling.sample(model, prompts, rules, start, jax.random.key(seed), salts, top_k=top_k, top_p=top_p)
 
-        def search(batch: Any, weights: Any, rules: Rules, **static: Any) -> Any:
-            return beam_search(bind(weights), _prompts(batch), rules, **static)
+        def search(batch: Any, weights: Any, rules: Rules, prefill: int, beam: int) -> Any:
+            model, prompts = bind(weights), _prompts(batch)
+            return beam_search(model, prompts, rules, read_prompts(model, prompts, rules, beam, prefill))[:3]
 
         self.sample_batch = AcrossRows(sample, mesh, static=("prefill", "top_k"))
         self.search_batch = AcrossRows(search, mesh, static=("prefill", "beam"))

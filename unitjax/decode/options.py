@@ -1,13 +1,10 @@
 """Decoding options, with the same names in Python and on the command line."""
 
-import dataclasses
-from collections.abc import Iterable
 from typing import Annotated
 
 import pydantic
 
-from unitjax.errors import UserError
-from unitjax.options import Count, Natural, Positive, options
+from unitjax.options import Count, Natural, Positive, Weight, options, refuse_set
 
 _SAMPLING_ONLY = ("samples", "top_k", "top_p")
 _BEAM_ONLY = ("lenpen", "unnormalized")
@@ -42,14 +39,56 @@ class DecodeOptions:
 
     def __post_init__(self) -> None:
         if self.beam is None:
-            self._refuse(_BEAM_ONLY, "applies only to beam search; set beam")
+            refuse_set(self, _BEAM_ONLY, "applies only to beam search; set beam")
         else:
-            self._refuse(_SAMPLING_ONLY, "applies only to sampling; leave out beam")
+            refuse_set(self, _SAMPLING_ONLY, "applies only to sampling; leave out beam")
         if self.unnormalized:
-            self._refuse(["lenpen"], "has no effect on unnormalized scores")
+            refuse_set(self, ["lenpen"], "has no effect on unnormalized scores")
 
-    def _refuse(self, names: Iterable[str], reason: str) -> None:
-        defaults = {field.name: field.default for field in dataclasses.fields(self)}
-        for name in names:
-            if getattr(self, name) != defaults[name]:
-                raise UserError(f"{name} {reason}.")
+
+@options
+class SearchOptions:
+    """For models that decide where their output ends."""
+
+    beam: Annotated[Count, pydantic.Field(le=1024)] = 5
+    """Beams to search with; 1 is greedy."""
+    lenpen: float = 1.0
+    """A hypothesis's score is divided by its length to this power."""
+    unnormalized: bool = False
+    """Do not divide scores by the length."""
+    sampling: bool = False
+    """Sample instead of searching."""
+    samples: Annotated[Count, pydantic.Field(le=10**5)] | None = None
+    """Draw this many samples for each input."""
+    seed: Natural = 0
+    """Seed for sampling."""
+    top_k: Count | None = None
+    """Sample among this many of the likeliest symbols."""
+    top_p: Annotated[Positive, pydantic.Field(le=1)] | None = None
+    """Sample among the fewest symbols that together have this probability."""
+    temperature: Positive = 1.0
+    """Divides the logits."""
+    max_len_a: Annotated[Weight, pydantic.Field(le=10**6)] | None = None
+    """An output has at most a x its source's length + b steps. By default a is 2 for text and 1 for speech."""
+    max_len_b: Natural = 200
+    """The b of that limit."""
+    min_len: Natural = 1
+    """The fewest steps before the end."""
+    match_source_len: bool = False
+    """Write exactly as many words as the source has."""
+    unkpen: float = 0.0
+    """Taken off the log-probability of <unk>."""
+    no_repeat_ngram_size: Annotated[Natural, pydantic.Field(le=64)] = 0
+    """Never repeat a sequence of this many symbols."""
+    max_tokens: Count | None = None
+    """Rows times their source's width in one batch, over all devices; by default what fits in memory."""
+
+    def __post_init__(self) -> None:
+        if self.sampling:
+            refuse_set(self, ("beam", *_BEAM_ONLY), "applies only to beam search; leave out sampling")
+        else:
+            refuse_set(self, ("seed", *_SAMPLING_ONLY), "applies only to sampling; set sampling")
+        if self.unnormalized:
+            refuse_set(self, ["lenpen"], "has no effect on unnormalized scores")
+        if self.match_source_len:
+            refuse_set(self, ("min_len", "max_len_a", "max_len_b"), "has no effect with match_source_len")

@@ -18,8 +18,10 @@ from jax import Array, lax
 class Rules:
     allowed: Array | np.ndarray  # [channel, unit]: what the model may choose
     duration_temperature: Array | float = 1.0
+    penalty: Array | np.ndarray | None = None  # [unit]: taken off the scores
     start: int = dataclasses.field(default=0, metadata={"static": True})  # the input at position 0
     end: int = dataclasses.field(default=0, metadata={"static": True})
+    may_end: bool = dataclasses.field(default=False, metadata={"static": True})  # by `end` on the first channel
     delayed: bool = dataclasses.field(default=True, metadata={"static": True})
     no_repeat_ngram_size: int = dataclasses.field(default=0, metadata={"static": True})
 
@@ -51,10 +53,12 @@ def restrict(scores: Array, allowed: Array, forced: Array) -> Array:
     return jnp.where(jnp.where(forced >= 0, jnp.arange(scores.shape[-1]) == forced, allowed), scores, -jnp.inf)
 
 
-def repeats_ngram(frames: Array, length: Array, size: int, vocabulary: int) -> Array:
-    """Which units would, after one channel's first `length` frames, complete `size` runs seen before."""
+def repeats_ngram(frames: Array, length: Array, size: int, vocabulary: int, by_runs: bool = True) -> Array:
+    """Which units would, after one channel's first `length` frames, complete `size` runs (or frames) seen before."""
     time = len(frames)
-    starts = (jnp.arange(time) < length) & (frames != jnp.concatenate([jnp.array([-1]), frames[:-1]]))
+    starts = jnp.arange(time) < length
+    if by_runs:
+        starts &= frames != jnp.concatenate([jnp.array([-1]), frames[:-1]])
     count = starts.sum()
     runs = jnp.full(time + size, -1).at[jnp.where(starts, starts.cumsum() - 1, time + size)].set(frames, mode="drop")
     matches = jnp.arange(time) + size <= count
@@ -62,4 +66,6 @@ def repeats_ngram(frames: Array, length: Array, size: int, vocabulary: int) -> A
         matches &= runs[offset : offset + time] == runs[count - size + 1 + offset]
     completions = jnp.where(matches, runs[size - 1 : size - 1 + time], vocabulary)
     repeats = jnp.zeros(vocabulary, bool).at[completions].set(True, mode="drop")
-    return repeats & (jnp.arange(vocabulary) != runs[count - 1])  # staying on a unit starts no run
+    if by_runs:
+        repeats &= jnp.arange(vocabulary) != runs[count - 1]  # staying on a unit starts no run
+    return repeats

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from unitjax.decode.rules import Rules
-from unitjax.decode.state import Hypotheses, Model, Prompts, advance, frames_at, read_chunk, read_prompts
+from unitjax.decode.state import Hypotheses, Model, Prompts, Start, advance, frames_at, read_chunk
 
 CHUNK = 5
 
@@ -22,16 +22,18 @@ def sample(
     model: Model,
     prompts: Prompts,
     rules: Rules,
+    start: Start,
     key: Array,
     salts: Array,
     *,
-    prefill: int,
     top_k: int | None = None,
     top_p: Array | float | None = None,
     chunk: int = CHUNK,
 ) -> Array:
-    """Frames [B, K, C, T]. `salts` [B, K, T] are folded into the key to give each frame's draw."""
-    state, _, cache = read_prompts(model, prompts, rules, salts.shape[1], prefill)
+    """Frames [B, K, C, T]. `salts` [B, K, T] are folded into the key to give each frame's draw.
+
+    Where a sample may end, its end symbol is repeated after it.
+    """
     channels, vocabulary = rules.allowed.shape
     draw = jnp.vectorize(
         lambda salt: jax.random.gumbel(jax.random.fold_in(key, salt), (channels, vocabulary)), signature="()->(c,v)"
@@ -48,13 +50,18 @@ def sample(
         right = (chosen == frames_at(state.frames, times, rules.start)).at[..., -1].set(False)
         first_wrong = right.argmin(-1, keepdims=True)
         chosen = jnp.take_along_axis(chosen, jnp.minimum(jnp.arange(chunk), first_wrong), -1)
-        count = jnp.minimum(first_wrong.min((2, 3)) + 1, prompts.total[:, None] - state.length)
+        count, left = first_wrong.min((2, 3)) + 1, prompts.total[:, None] - state.length
+        if rules.may_end:
+            ended = (chosen[:, :, 0] == rules.end).cumsum(-1) > 0
+            chosen = jnp.where(ended[:, :, None], rules.end, chosen)
+            count = jnp.where((ended & (jnp.arange(chunk) < count[..., None])).any(-1), left, count)
+        count = jnp.minimum(count, left)
         return advance(state, answer, chosen, count, prompts.total), cache
 
     def unfinished(carry: tuple[Hypotheses, Any]) -> Array:
         return (carry[0].length < prompts.total[:, None]).any()
 
-    return lax.while_loop(unfinished, extend, (state, cache))[0].frames
+    return lax.while_loop(unfinished, extend, (start.state, start.cache))[0].frames
 
 
 def keep_likeliest(scores: Array, top_k: int | None, top_p: Array | float | None) -> Array:

@@ -1,7 +1,6 @@
 """What sampling and beam search share: reading the prompt, and feeding the model a chunk of frames.
 
 Axes: B rows, K hypotheses of a row, C channels, T frames, W a chunk's positions, S cache slots, V units.
-A row has as many slots as `given` has frames.
 """
 
 import functools
@@ -20,17 +19,20 @@ class Prediction(NamedTuple):
 
 
 class Model(Protocol):
-    def prefill(self, tokens: Array, slots: int) -> tuple[Prediction, Any]:
-        """Reads tokens [B, C, position] into the first slots of a new cache."""
-
     def step(self, tokens: Array, positions: Array, cache: Any, write: Array, visible: Array) -> tuple[Prediction, Any]:
         """Reads tokens [B, C, n] into the slots `write` [B, n]; each attends to its `visible` [B, n, S]."""
+
+
+class PromptedModel(Model, Protocol):
+    def prefill(self, tokens: Array, slots: int) -> tuple[Prediction, Any]:
+        """Reads tokens [B, C, position] into the first slots of a new cache."""
 
 
 class Prompts(NamedTuple):
     given: Array  # [B, C, T]; negative where the model chooses
     known: Array  # [B]: how many frames at the start are given on every channel
-    total: Array  # [B]: frames to end with
+    total: Array  # [B]: frames to end with, or at most
+    shortest: Array | None = None  # [B]: frames before the model may choose to end
 
 
 class Hypotheses(NamedTuple):
@@ -38,6 +40,12 @@ class Hypotheses(NamedTuple):
     length: Array  # [B, K]: frames decided; the last of them has not been read yet
     holds: Holds  # [B, K, C, 1]
     visible: Array  # [B, K, S]: the slots that hold its past
+
+
+class Start(NamedTuple):
+    state: Hypotheses
+    scores: Array  # [B, C, T]: the log-probabilities of the frames read so far
+    cache: Any
 
 
 class Chunk(NamedTuple):
@@ -54,10 +62,18 @@ def frames_at(frames: Array, times: Array, start: int) -> Array:
     return jnp.where(times < 0, start, jnp.take_along_axis(frames, jnp.maximum(times, 0), -1, mode="clip"))
 
 
-def read_prompts(
-    model: Model, prompts: Prompts, rules: Rules, hypotheses: int, width: int
-) -> tuple[Hypotheses, Array, Any]:
-    """Prefills `width` positions in one pass. Also returns the known frames' log-probabilities [B, C, T]."""
+def blank_start(prompts: Prompts, hypotheses: int, cache: Any, slots: int) -> Start:
+    """Nothing is read yet. A row that outgrows the `slots` of `cache` stops short of its end."""
+    rows, channels, _ = prompts.given.shape
+    nothing = jnp.zeros((rows, channels, 1), jnp.int32)
+    one = Hypotheses(
+        jnp.maximum(prompts.given, 0), nothing[:, 0, 0], Holds(nothing, nothing), jnp.zeros((rows, slots), bool)
+    )
+    return Start(_repeated(one, hypotheses), jnp.zeros(prompts.given.shape), cache)
+
+
+def read_prompts(model: PromptedModel, prompts: Prompts, rules: Rules, hypotheses: int, width: int) -> Start:
+    """Prefills `width` positions in one pass, into as many slots as the prompts have frames."""
     rows, channels, slots = prompts.given.shape
     frames = jnp.maximum(prompts.given, 0)
     inputs = jnp.pad(frames[..., :width], ((0, 0), (0, 0), (2, 0)), constant_values=rules.start)
@@ -70,14 +86,14 @@ def read_prompts(
     scores = jnp.take_along_axis(prediction.log_probs, frames[..., :width, None], -1)[..., 0]
     scores = jnp.where(known[:, None], jnp.pad(scores, ((0, 0), (0, 0), (0, slots - width))), 0)
     one = Hypotheses(frames, prompts.known, holds.after(prompts.known), known)
-    return jax.tree.map(lambda x: jnp.repeat(x[:, None], hypotheses, 1), one), scores, cache
+    return Start(_repeated(one, hypotheses), scores, cache)
 
 
 def read_chunk(
     model: Model, prompts: Prompts, rules: Rules, state: Hypotheses, cache: Any, width: int
 ) -> tuple[Chunk, Any]:
     """Feeds each hypothesis its last decided frame and the `width` - 1 frames that stand after it."""
-    rows, hypotheses, channels, slots = state.frames.shape
+    (rows, hypotheses, channels, _), slots = state.frames.shape, state.visible.shape[-1]
     positions = state.length[..., None] + jnp.arange(width)
     inputs = frames_at(state.frames, positions - 1, rules.start)
 
@@ -99,13 +115,26 @@ def read_chunk(
 
     starts_run = inputs != frames_at(state.frames, positions - 2, rules.start)
     holds = track_holds(state.holds, starts_run, durations, positions, rules)
-    held = jnp.where(positions[:, :, None] < holds.until[..., 1:], inputs, -1)
-    given = frames_at(prompts.given[:, None], positions, rules.start)
+    forced = frames_at(prompts.given[:, None], positions, rules.start)
+    if durations is not None:
+        forced = jnp.where((forced < 0) & (positions[:, :, None] < holds.until[..., 1:]), inputs, forced)
     allowed = jnp.asarray(rules.allowed)[:, None]
     if rules.no_repeat_ngram_size:
-        repeats = functools.partial(repeats_ngram, size=rules.no_repeat_ngram_size, vocabulary=allowed.shape[-1])
+        repeats = functools.partial(
+            repeats_ngram, size=rules.no_repeat_ngram_size, vocabulary=allowed.shape[-1], by_runs=not rules.may_end
+        )
         allowed &= ~jnp.vectorize(repeats, signature="(t),()->(v)")(state.frames[..., None, :], positions[:, :, None])
-    return Chunk(restrict(log_probs, allowed, jnp.where(given >= 0, given, held)), holds, own), cache
+    if prompts.shortest is not None:
+        too_soon = (positions < prompts.shortest[:, None, None])[:, :, None, :, None]
+        allowed &= ~(too_soon & (jnp.arange(allowed.shape[-1]) == rules.end))
+    if rules.penalty is not None:
+        log_probs -= rules.penalty
+    return Chunk(restrict(log_probs, allowed, forced), holds, own), cache
+
+
+def has_room(state: Hypotheses, width: int) -> Array:
+    """Whether each row [B, 1] has the slots for another chunk."""
+    return (~state.visible.any(1)).sum(-1, keepdims=True) >= state.length.shape[1] * width
 
 
 def advance(state: Hypotheses, chunk: Chunk, chosen: Array, count: Array, total: Array) -> Hypotheses:
@@ -124,6 +153,10 @@ def write_frames(frames: Array, new: Array, start: Array) -> Array:
     for index in range(new.shape[-1]):
         frames = jnp.where(offset >= index, new[..., index, None], frames)
     return frames
+
+
+def _repeated(one: Hypotheses, hypotheses: int) -> Hypotheses:
+    return jax.tree.map(lambda x: jnp.repeat(x[:, None], hypotheses, 1), one)
 
 
 def _with_slots(visible: Array, slots: Array) -> Array:

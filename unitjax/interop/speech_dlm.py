@@ -13,7 +13,7 @@ from unitjax.data.corpus import dictionary_channels, dictionary_path
 from unitjax.data.dictionary import Dictionary
 from unitjax.errors import UserError
 from unitjax.interop.fairseq import FairseqCheckpoint
-from unitjax.models.dialogue import FIRST_POSITION
+from unitjax.models.stack import FIRST_POSITION
 
 _EMBEDDING, _POSITIONS = "decoder.embed_tokens.weight", "decoder.embed_positions.weight"
 _CROSS = "cross_channel_attn"
@@ -34,7 +34,10 @@ _UNCHANGED = {
 
 def read_config(checkpoint: FairseqCheckpoint) -> dict[str, dict[str, Any]]:
     if _EMBEDDING not in checkpoint.weights or any(name.startswith("encoder.") for name in checkpoint.weights):
-        raise UserError(f"{checkpoint.path} is not a dGSLM (speech_dlm) checkpoint.")
+        raise UserError(
+            f"{checkpoint.path} is not a speech_dlm, transformer, "
+            "s2t_transformer, s2ut_transformer or fasttext2unit checkpoint."
+        )
     settings = checkpoint.settings
     config = {
         group: {name: settings[name] for name in names if name in settings} for group, names in _UNCHANGED.items()
@@ -143,11 +146,4 @@ def read_dictionaries(
             f"{checkpoint.path} needs the dictionaries it was trained with ({wanted}), which are not in "
             f"{' or '.join(map(str, folders))}. Put them beside it, or name their folder with --data."
         )
-    dictionaries = {channel: Dictionary.load(path) for channel, path in paths.items()}
-    for channel, dictionary in dictionaries.items():
-        if len(dictionary) != checkpoint.shape(_EMBEDDING, 0):
-            raise UserError(
-                f"{paths[channel]} has {len(dictionary)} symbols, but {checkpoint.path} was trained with "
-                f"{checkpoint.shape(_EMBEDDING, 0)}. Put its own dictionaries beside it."
-            )
-    return dictionaries
+    return {channel: checkpoint.check_size(Dictionary.load(path), path, _EMBEDDING) for channel, path in paths.items()}

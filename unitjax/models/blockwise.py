@@ -1,18 +1,17 @@
-"""Causal attention a block at a time, in plain JAX. It skips masked blocks and recomputes scores going backward.
+"""Attention a block at a time, in plain JAX. It skips masked blocks and recomputes scores going backward.
 
 Axes: g a group of heads, q queries, k keys, d a head's width. Queries come already scaled.
 """
 
 import functools
-import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from unitjax.models.numerics import from_bits, product, to_bits
+from unitjax.models.numerics import from_bits, product, row_sums, to_bits
 
 _MASKED = -1e30  # finite, so that a query that sees nothing gives no NaN
 _BLOCK = 512
@@ -51,110 +50,138 @@ def _scores(queries: Array, keys: Array, visible: Array | None) -> Array:
     return scores if visible is None else jnp.where(visible, scores, _MASKED)
 
 
-def blockwise_attention(queries: Array, keys: Array, values: Array, platform: str) -> Array:
-    """[row, time, head, d]. There may be several keys to a frame, next to one another."""
+def blockwise_attention(queries: Array, keys: Array, values: Array, lengths: Array | None, platform: str) -> Array:
+    """[row, time, head, d]. Queries see a row's first `lengths` keys or, without lengths, those up to their own frame.
+
+    In the causal case there may be several keys to a frame, next to one another.
+    """
     rows, time, heads, _ = queries.shape
-    blocks, per_frame = -(-time // _BLOCK), keys.shape[1] // time
-    block = time if blocks == 1 else 16 * -(-time // (16 * blocks))
+    of_queries = _Blocks.covering(time)
+    if lengths is None:
+        of_keys = _Blocks(keys.shape[1], of_queries.count, of_queries.size * keys.shape[1] // time)
+    else:
+        of_keys = _Blocks.covering(keys.shape[1])
     group = rows * heads
     if platform == "cpu":
-        fitting = max(_CPU_SCORES // (min(block, _STRIP) * block * per_frame), 1)
-        group = math.gcd(group, 1 << (fitting.bit_length() - 1))
-    return _attend(queries, keys, values, _Tiling(rows, time, heads, per_frame, group, blocks, block)).reshape(
+        group = fitting_divisor(group, _CPU_SCORES // (min(of_queries.size, _STRIP) * of_keys.size))
+    if lengths is not None:
+        lengths = jnp.repeat(lengths, heads).reshape(-1, group, 1, 1)
+    return _attend(queries, keys, values, lengths, _Tiling(rows, heads, group, of_queries, of_keys)).reshape(
         queries.shape
     )
 
 
+def fitting_divisor(number: int, limit: int) -> int:
+    return next(size for size in range(max(min(number, limit), 1), 0, -1) if number % size == 0)
+
+
+class _Blocks(NamedTuple):
+    time: int
+    count: int  # type: ignore[assignment]
+    size: int
+
+    @classmethod
+    def covering(cls, time: int) -> "_Blocks":
+        count = -(-time // _BLOCK)
+        return cls(time, count, time if count == 1 else 16 * -(-time // (16 * count)))
+
+
 class _Tiling(NamedTuple):
     rows: int
-    time: int
     heads: int
-    per_frame: int
     group: int
-    blocks: int
-    block: int
+    queries: _Blocks
+    keys: _Blocks
 
-    def split(self, x: Array) -> Array:
+    def split(self, x: Array, blocks: _Blocks) -> Array:
         """[row, time, head, d] to the bits of [groups, blocks, g, q or k, d]."""
-        size = self.block * x.shape[1] // self.time
-        x = jnp.pad(to_bits(x), ((0, 0), (0, self.blocks * size - x.shape[1]), (0, 0), (0, 0)))
-        return x.swapaxes(1, 2).reshape(-1, self.group, self.blocks, size, x.shape[-1]).swapaxes(1, 2)
+        x = jnp.pad(to_bits(x), ((0, 0), (0, blocks.count * blocks.size - blocks.time), (0, 0), (0, 0)))
+        return x.swapaxes(1, 2).reshape(-1, self.group, blocks.count, blocks.size, x.shape[-1]).swapaxes(1, 2)
 
-    def join(self, bits: Array) -> Array:
-        *_, size, width = bits.shape
-        x = bits.swapaxes(1, 2).reshape(self.rows, self.heads, -1, width).swapaxes(1, 2)
-        return from_bits(x[:, : self.time * size // self.block])
+    def join(self, bits: Array, blocks: _Blocks) -> Array:
+        x = bits.swapaxes(1, 2).reshape(self.rows, self.heads, -1, bits.shape[-1]).swapaxes(1, 2)
+        return from_bits(x[:, : blocks.time])
 
-    def strips(self, diagonal: bool) -> list[tuple[slice, slice, Array | None]]:
-        """Within a pair of blocks: some queries, the keys that they may see, and their mask."""
+    def strips(self, j: Array, lengths: Array | None, diagonal: bool) -> list[tuple[slice, slice, Array | None]]:
+        """Within a block of queries and key block `j`: some queries, the keys that they may see, and their mask."""
         strips = []
-        for start in range(0, self.block, _STRIP):
-            end = min(start + _STRIP, self.block)
-            seen = (end if diagonal else self.block) * self.per_frame
-            mask = jnp.arange(start, end)[:, None] >= jnp.arange(seen) // self.per_frame if diagonal else None
+        for start in range(0, self.queries.size, _STRIP):
+            end, seen, mask = min(start + _STRIP, self.queries.size), self.keys.size, None
+            if lengths is not None:
+                mask = j * seen + jnp.arange(seen) < lengths
+            elif diagonal:
+                per_frame = self.keys.size // self.queries.size
+                seen = end * per_frame
+                mask = jnp.arange(start, end)[:, None] >= jnp.arange(seen) // per_frame
             strips.append((slice(start, end), slice(seen), mask))
         return strips
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
-def _attend(queries: Array, keys: Array, values: Array, tiling: _Tiling) -> Array:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
+def _attend(queries: Array, keys: Array, values: Array, lengths: Array | None, tiling: _Tiling) -> Array:
     """Gives [row * time, head * d], the very array that the output projection keeps, so that it is stored once."""
-    return _forward(queries, keys, values, tiling)[0]
+    return _forward(queries, keys, values, lengths, tiling)[0]
 
 
-def _forward(queries: Array, keys: Array, values: Array, tiling: _Tiling) -> tuple[Array, tuple[Array, ...]]:
-    dtype = queries.dtype
-    queries, keys, values = map(tiling.split, (queries, keys, values))
+def _forward(
+    queries: Array, keys: Array, values: Array, lengths: Array | None, tiling: _Tiling
+) -> tuple[Array, tuple[Any, ...]]:
+    dtype, blocks = queries.dtype, tiling.queries.count
+    queries = tiling.split(queries, tiling.queries)
+    keys, values = tiling.split(keys, tiling.keys), tiling.split(values, tiling.keys)
 
     def query_block(index: Array) -> tuple[Array, Array]:
-        group, i = jnp.divmod(index, tiling.blocks)
-        own = queries[group, i]
+        group, i = jnp.divmod(index, blocks)
+        own, own_lengths = queries[group, i], None if lengths is None else lengths[group]
 
-        def absorb(j: Array, softmaxes: Sequence[Softmax | None], diagonal: bool = False) -> list[Softmax]:
+        def absorb(j: Any, softmaxes: Sequence[Softmax | None], diagonal: bool = False) -> list[Softmax]:
             key, value = keys[group, j], values[group, j]
             return [
                 absorb_keys(softmax, from_bits(own[:, rows]), from_bits(key[:, seen]), from_bits(value[:, seen]), mask)
-                for softmax, (rows, seen, mask) in zip(softmaxes, tiling.strips(diagonal), strict=True)
+                for softmax, (rows, seen, mask) in zip(softmaxes, tiling.strips(j, own_lengths, diagonal), strict=True)
             ]
 
-        softmaxes = absorb(i, [None] * -(-tiling.block // _STRIP), diagonal=True)
-        if tiling.blocks > 1:
-            softmaxes = lax.fori_loop(0, i, absorb, softmaxes)
+        last = i if lengths is None else tiling.keys.count - 1
+        softmaxes = absorb(last, [None] * -(-tiling.queries.size // _STRIP), diagonal=True)
+        if tiling.keys.count > 1:
+            softmaxes = lax.fori_loop(0, last, absorb, softmaxes)
         out = [to_bits((weighted / total).astype(dtype)) for _, total, weighted in softmaxes]
         return jnp.concatenate(out, 1), jnp.concatenate([peak + jnp.log(total) for peak, total, _ in softmaxes], 1)
 
-    results = lax.map(query_block, jnp.arange(len(queries) * tiling.blocks))
-    out, log_total = (x.reshape(-1, tiling.blocks, *x.shape[1:]) for x in results)
-    out = tiling.join(out).reshape(tiling.rows * tiling.time, -1)
-    return out, (queries, keys, values, log_total, out)
+    results = lax.map(query_block, jnp.arange(len(queries) * blocks))
+    out, log_total = (x.reshape(-1, blocks, *x.shape[1:]) for x in results)
+    out = tiling.join(out, tiling.queries).reshape(tiling.rows * tiling.queries.time, -1)
+    return out, (queries, keys, values, lengths, log_total, out)
 
 
-def _backward(tiling: _Tiling, saved: tuple[Array, ...], gradient: Array) -> tuple[Array, ...]:
-    *inputs, log_total, out = saved
-    by_head = (tiling.rows, tiling.time, tiling.heads, -1)
-    drift = (out.astype(jnp.float32) * gradient).reshape(by_head).sum(-1, keepdims=True)
-    fixed = (log_total, from_bits(tiling.split(drift)), tiling.split(gradient.reshape(by_head)))
+def _backward(tiling: _Tiling, saved: tuple[Any, ...], gradient: Array) -> tuple[Array | None, ...]:
+    *inputs, lengths, log_total, out = saved
+    by_head = (tiling.rows, tiling.queries.time, tiling.heads, -1)
+    drift = row_sums((out.astype(jnp.float32) * gradient).reshape(by_head))
+    drift, gradient = (tiling.split(x, tiling.queries) for x in (drift, gradient.reshape(by_head)))
+    fixed = (lengths, log_total, from_bits(drift), gradient)
 
     def overwrite(group: Array, arrays: tuple[Array, ...]) -> tuple[Array, ...]:
         """Each group's gradients take the place of its inputs, which nothing needs any more."""
-        results = _group_gradients(tiling, *(x[group] for x in (*arrays, *fixed)))
+        results = _group_gradients(tiling, *jax.tree.map(lambda x: x[group], (*arrays, *fixed)))
         return tuple(lax.dynamic_update_index_in_dim(x, new, group, 0) for x, new in zip(arrays, results, strict=True))
 
-    return tuple(map(tiling.join, lax.fori_loop(0, len(log_total), overwrite, tuple(inputs))))
+    gradients = lax.fori_loop(0, len(log_total), overwrite, tuple(inputs))
+    return *map(tiling.join, gradients, (tiling.queries, tiling.keys, tiling.keys)), None
 
 
-def _group_gradients(tiling: _Tiling, *arrays: Array) -> tuple[Array, ...]:
+def _group_gradients(tiling: _Tiling, *arrays: Any) -> tuple[Array, ...]:
     """The gradients of keys and values are built transposed, so that no block of scores has to be."""
-    queries, keys, values, log_total, drift, gradient = arrays
+    queries, keys, values, lengths, log_total, drift, gradient = arrays
     queries_t, gradient_t = queries.swapaxes(-1, -2), gradient.swapaxes(-1, -2)
     dtype = from_bits(queries).dtype
     dot = functools.partial(product, dtype=dtype)
 
     def key_block(d_queries: Array, j: Array) -> tuple[Array, tuple[Array, ...]]:
-        def add(i: Array, sums: tuple[Array, ...], diagonal: bool = False) -> tuple[Array, ...]:
+        def add(i: Any, sums: tuple[Array, ...], diagonal: bool = False) -> tuple[Array, ...]:
             d_queries, d_key, d_value = sums
             d_query = []
-            for rows, seen, mask in tiling.strips(diagonal):
+            for rows, seen, mask in tiling.strips(j, lengths, diagonal):
                 key, value = from_bits(keys[j][:, seen]), from_bits(values[j][:, seen])
                 scores = _scores(from_bits(queries[i][:, rows]), key, mask)
                 weights = jnp.exp(scores - log_total[i][:, rows]).astype(dtype)
@@ -168,12 +195,13 @@ def _group_gradients(tiling: _Tiling, *arrays: Array) -> tuple[Array, ...]:
             return d_queries, d_key, d_value
 
         zeros = jnp.zeros(keys[0].swapaxes(-1, -2).shape)
-        sums = add(j, (d_queries, zeros, zeros), diagonal=True)
-        if tiling.blocks > 1:
-            sums = lax.fori_loop(j + 1, tiling.blocks, add, sums)
+        first = j if lengths is None else 0
+        sums = add(first, (d_queries, zeros, zeros), diagonal=True)
+        if tiling.queries.count > 1:
+            sums = lax.fori_loop(first + 1, tiling.queries.count, add, sums)
         return sums[0], tuple(to_bits(x.astype(dtype)) for x in sums[1:])
 
-    d_queries, transposed = lax.scan(key_block, jnp.zeros(queries.shape), jnp.arange(tiling.blocks))
+    d_queries, transposed = lax.scan(key_block, jnp.zeros(queries.shape), jnp.arange(tiling.keys.count))
     return to_bits(d_queries.astype(dtype)), *(x.swapaxes(-1, -2) for x in transposed)
 
 

@@ -15,7 +15,7 @@ from jax import Array, lax
 from unitjax.models.blockwise import Softmax, absorb_keys
 from unitjax.models.numerics import from_bits, to_bits
 
-SLOT_BLOCK = 256
+SLOT_BLOCK, SMALL_BLOCK = 256, 32
 
 
 class Slots(NamedTuple):
@@ -53,13 +53,16 @@ class KeyValues(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnames="platform")
-def attend_to_cache(queries: Array, cache: KeyValues, slots: Slots, platform: str) -> Array:
+def attend_to_cache(queries: Array, cache: KeyValues, visible: Array, platform: str) -> Array:
     """Scaled queries [row, head, frame, d] over the blocks of slots that are in use."""
     rows, _, capacity, _ = cache.keys.shape
-    block = math.gcd(capacity, SLOT_BLOCK)
-    group = 1 if platform == "cpu" else rows  # alone, a row's block stays in the core's cache
+    if capacity < SLOT_BLOCK and (capacity % SMALL_BLOCK or capacity == SMALL_BLOCK):
+        softmax = absorb_keys(None, queries, *map(from_bits, cache), visible[:, None])
+        return softmax.weighted / softmax.total
+    block = math.gcd(capacity, SLOT_BLOCK if capacity >= SLOT_BLOCK else SMALL_BLOCK)
+    group = 1 if platform == "cpu" and block == SLOT_BLOCK else rows  # alone, a large block stays in the core's cache
     # Slots are handed out lowest first, but an old one may lie above those being written.
-    filled = jnp.where(slots.visible.any(1), jnp.arange(capacity) // block + 1, 0).reshape(-1, group * capacity).max(1)
+    filled = jnp.where(visible.any(1), jnp.arange(capacity) // block + 1, 0).reshape(-1, group * capacity).max(1)
 
     def attend(index: Array) -> Array:
         own = lax.dynamic_slice_in_dim(queries, index * group, group)
@@ -70,7 +73,7 @@ def attend_to_cache(queries: Array, cache: KeyValues, slots: Slots, platform: st
                 return lax.dynamic_slice(x, start, (group, x.shape[1], block, *x.shape[3:]))
 
             keys, values = (from_bits(part(pool)) for pool in cache)
-            return absorb_keys(softmax, own, keys, values, part(slots.visible)[:, None])
+            return absorb_keys(softmax, own, keys, values, part(visible)[:, None])
 
         softmax = lax.fori_loop(0, filled[index], absorb, Softmax.empty(own.shape))
         return softmax.weighted / softmax.total

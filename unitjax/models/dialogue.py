@@ -3,37 +3,25 @@
 Axes: B rows, C channels, T frames, D width, V vocabulary, H output heads.
 """
 
-import math
 from typing import Annotated, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import pydantic
 from flax import nnx
 from jax import Array, lax
 
 from unitjax.models.cache import Slots
-from unitjax.models.dropout import Noise, dropout, split
-from unitjax.models.layers import (
-    Activation,
-    LayerCache,
-    LayerSettings,
-    Linear,
-    TransformerLayer,
-    apply_and_recompute,
-    apply_layer,
-    sinusoids,
-)
-from unitjax.models.norm import LayerNorm
+from unitjax.models.dropout import Noise
+from unitjax.models.layers import Activation, LayerCache, LayerSettings, TransformerLayer
+from unitjax.models.linear import Linear, table
 from unitjax.models.numerics import Numerics, project
-from unitjax.options import Count, Rate, options
-
-FIRST_POSITION = 2  # fairseq counts positions from just past the padding id
+from unitjax.models.stack import Stack, StackSettings, position_setting
+from unitjax.options import Count, Depth, Rate, options
 
 
 @options
 class ModelConfig:
-    decoder_layers: Annotated[Count, pydantic.Field(le=1000)] = 6
+    decoder_layers: Depth = 6
     """Transformer layers."""
     decoder_cross_layers: Annotated[int, pydantic.Field(ge=-1)] = -1
     """How many of the last layers attend across channels; -1 for all."""
@@ -110,18 +98,12 @@ class Outputs(NamedTuple):
     durations: Array | None  # [B, C, T, H]
 
 
-class DialogueTransformer(nnx.Module):
+class DialogueTransformer(Stack):
     def __init__(self, config: ModelConfig, sizes: Sizes, numerics: Numerics, rngs: nnx.Rngs):
         width, inputs, outputs = config.decoder_embed_dim, config.input_width, config.output_width
         self.config, self.sizes, self.numerics = config, sizes, numerics
-
-        def table(rows: int, columns: int) -> nnx.Param:
-            return nnx.Param(jax.random.normal(rngs.params(), (rows, columns)) * columns**-0.5)
-
-        self.embedding = table(sizes.vocabulary, inputs)
+        self.embedding = table(sizes.vocabulary, inputs, rngs)
         self.project_in = Linear(inputs, width, numerics, rngs, bias=False) if inputs != width else None
-        self.positions = table(sizes.positions, width) if config.decoder_learned_pos else None
-        self.embedding_norm = LayerNorm(width) if config.layernorm_embedding else None
         settings = LayerSettings(
             width=width,
             heads=config.decoder_attention_heads,
@@ -132,12 +114,25 @@ class DialogueTransformer(nnx.Module):
             activation_dropout=config.activation_dropout,
             numerics=numerics,
         )
+        stack = StackSettings(
+            width=width,
+            depth=config.decoder_layers,
+            dropout=config.dropout,
+            scale_input=not config.no_scale_embedding,
+            positions=position_setting(
+                config.decoder_learned_pos, config.no_token_positional_embeddings, sizes.positions
+            ),
+            input_norm=config.layernorm_embedding,
+            final_norm=not config.no_decoder_final_norm,
+            recompute=config.checkpoint_activations,
+        )
         plain = config.decoder_layers - config.cross_layers
-        self.layers = nnx.List(TransformerLayer(settings, rngs, cross=i >= plain) for i in range(config.decoder_layers))
-        self.final_norm = None if config.no_decoder_final_norm else LayerNorm(width)
+        super().__init__(
+            stack, lambda index: TransformerLayer(settings, rngs, source_width=None if index < plain else width), rngs
+        )
         self.project_out = Linear(width, outputs, numerics, rngs, bias=False) if outputs != width else None
         untied = sizes.heads - config.share_decoder_input_output_embed
-        self.unit_heads = table(untied * sizes.output_vocabulary, outputs) if untied else None
+        self.unit_heads = table(untied * sizes.output_vocabulary, outputs, rngs) if untied else None
         self.duration_heads = None
         if sizes.durations:
             self.duration_heads = nnx.data(
@@ -161,34 +156,15 @@ class DialogueTransformer(nnx.Module):
         depth: int | None = None,
     ) -> tuple[Array, list[LayerCache]]:
         """Tokens [B, C, T] at `positions` [B, T] to states [B, C, T, D] after `depth` layers, and the new cache."""
-        embedding_noise, *noises = split(noise, 1 + len(self.layers))
-        x = self._embed(tokens, jnp.arange(tokens.shape[-1])[None] if positions is None else positions)
-        x = dropout(x, self.config.dropout, embedding_noise)
-        apply = apply_and_recompute if self.config.checkpoint_activations else apply_layer
-        updated = []
-        for index, layer in enumerate(list(self.layers)[:depth]):
-            x, layer_cache = apply(layer, x, noises[index], cache[index] if cache else {}, slots)
-            updated.append(layer_cache)
-        return x, updated
+        x = self.embedding[...][tokens]
+        x = x if self.project_in is None else self.project_in(x)
+        states, cache = self.states(x, noise, positions=positions, cache=cache, slots=slots)
+        return states[-1 if depth is None else depth], cache
 
     def predict(self, states: Array) -> Outputs:
-        x = states if self.final_norm is None else self.final_norm(states)
+        x = self.finish(states)
         x = x if self.project_out is None else self.project_out(x)
         tables = [self.embedding[...]] if self.config.share_decoder_input_output_embed else []
         tables += [] if self.unit_heads is None else [self.unit_heads[...]]
         logits = project(x, jnp.concatenate(tables), self.numerics).reshape(*x.shape[:-1], self.sizes.heads, -1)
         return Outputs(logits, None if self.duration_heads is None else self.duration_heads(x))
-
-    def empty_cache(self, rows: int, channels: int, capacity: int) -> list[LayerCache]:
-        return [layer.empty_cache(rows, channels, capacity) for layer in self.layers]
-
-    def _embed(self, tokens: Array, positions: Array) -> Array:
-        config = self.config
-        x = self.embedding[...][tokens]
-        x = x if self.project_in is None else self.project_in(x)
-        x = x if config.no_scale_embedding else x * math.sqrt(config.decoder_embed_dim)
-        if self.positions is not None:
-            x += self.positions[...][positions][:, None]
-        elif not config.no_token_positional_embeddings:
-            x += sinusoids(positions + FIRST_POSITION, config.decoder_embed_dim)[:, None]
-        return x if self.embedding_norm is None else self.embedding_norm(x)

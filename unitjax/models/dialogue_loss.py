@@ -81,7 +81,7 @@ class DialogueLoss:
         wanted = self._per_head(batch["target"])[..., None] == jnp.arange(outputs.logits.shape[-1])
         return jnp.where(wanted, outputs.logits, 0).sum(-1) - jax.nn.logsumexp(outputs.logits, -1)
 
-    def objective(self, sums: Stats, counts: Stats) -> Any:
+    def objective(self, sums: Stats, counts: Stats, step: Any = None) -> Any:
         """The weighted mean, from sums and counts added over rows. It takes NumPy or JAX arrays."""
         return sum(
             weight * (self._weights * sums[_LOSSES[target]] / counts[target].clip(1)).sum()

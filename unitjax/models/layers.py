@@ -2,24 +2,22 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jax import Array
 
-from unitjax.models.attention import attention
+from unitjax.models.attention import attention, heads_first, recall
 from unitjax.models.cache import KeyValues, Slots
 from unitjax.models.dropout import Noise, dropout, split
+from unitjax.models.linear import Convolution, Linear, masked, within
 from unitjax.models.norm import LayerNorm
-from unitjax.models.numerics import Numerics, project, to_bits
-from unitjax.sharding import keep_rows_spread
+from unitjax.models.numerics import Numerics, to_bits
 
-Activation = Literal["relu", "gelu", "gelu_accurate", "gelu_fast", "tanh", "linear"]
+Activation = Literal["relu", "gelu", "gelu_accurate", "gelu_fast", "swish", "tanh", "linear"]
 LayerCache = dict[str, KeyValues]
 
 
@@ -36,6 +34,7 @@ _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
     "gelu_accurate": jax.nn.gelu,  # fairseq's two names for the tanh approximation
     "gelu_fast": jax.nn.gelu,
+    "swish": jax.nn.silu,
     "tanh": jnp.tanh,
     "linear": lambda x: x,
 }
@@ -51,73 +50,86 @@ class LayerSettings:
     attention_dropout: float
     activation_dropout: float
     numerics: Numerics
+    norm_first: bool = True
+    kernel: int = 1  # of the feed-forward block
+    drop_attention_output: bool = True
 
 
-def sinusoids(positions: Array, width: int) -> Array:
-    """All the sines, then all the cosines, with periods from 2 pi to 20,000 pi."""
-    half = width // 2
-    rates = np.exp(np.arange(half, dtype=np.float32) * np.float32(-math.log(10000) / max(half - 1, 1)))
-    angles = positions[..., None].astype(jnp.float32) * rates
-    return jnp.concatenate([jnp.sin(angles), jnp.cos(angles), jnp.zeros((*positions.shape, width % 2))], -1)
+class Sight(NamedTuple):
+    """What a layer's frames attend to. The default is their own past."""
 
-
-class Linear(nnx.Module):
-    """A weight [out, in], drawn uniformly with variance `gain` / in."""
-
-    def __init__(
-        self, inputs: int, outputs: int, numerics: Numerics, rngs: nnx.Rngs, *, gain: float = 1 / 3, bias: bool = True
-    ):
-        bound = math.sqrt(3 * gain / inputs)
-        self.weight = nnx.Param(jax.random.uniform(rngs.params(), (outputs, inputs), minval=-bound, maxval=bound))
-        self.bias = nnx.Param(jnp.zeros(outputs)) if bias else None
-        self.numerics = numerics
-
-    def __call__(self, x: Array) -> Array:
-        y = project(x.astype(self.numerics.dtype), self.weight[...], self.numerics)
-        return keep_rows_spread(y if self.bias is None else y + self.bias[...])
+    lengths: Array | None = None  # [row]: with these, all of their row's frames
+    memory: Array | None = None  # an encoder's states, unless the cache has them
+    memory_lengths: Array | None = None
 
 
 class Attention(nnx.Module):
-    """Multi-head attention of a sequence to itself or, with `cross`, to another one."""
+    """Multi-head attention of a sequence to itself or to another one, of `source_width`."""
 
-    def __init__(self, settings: LayerSettings, rngs: nnx.Rngs, *, cross: bool = False):
+    def __init__(self, settings: LayerSettings, rngs: nnx.Rngs, *, source_width: int | None = None):
         width, numerics = settings.width, settings.numerics
         self.settings = settings
-        self.query = Linear(width, width, numerics, rngs, gain=0.5) if cross else None
-        self.fused = Linear(width, (2 if cross else 3) * width, numerics, rngs, gain=0.5)  # [query,] key, value
+        self.query = Linear(width, width, numerics, rngs, gain=0.5) if source_width else None
+        parts = 2 if source_width else 3  # [query,] key, value
+        self.fused = Linear(source_width or width, parts * width, numerics, rngs, gain=0.5)
         self.output = Linear(width, width, numerics, rngs, gain=1.0)
 
     def __call__(
-        self, x: Array, source: Array, noise: Noise | None, cache: KeyValues | None, slots: Slots | None
+        self,
+        x: Array,
+        source: Array,
+        noise: Noise | None,
+        cache: KeyValues | None = None,
+        slots: Slots | None = None,
+        lengths: Array | None = None,
     ) -> tuple[Array, KeyValues | None]:
-        settings = self.settings
-        if self.query is None:
-            parts = jnp.split(self.fused(source), 3, -1)
-        else:
-            parts = [self.query(x), *jnp.split(self.fused(source), 2, -1)]
-        queries, keys, values = (part.reshape(*part.shape[:-1], settings.heads, -1) for part in parts)
+        parts = self._heads(self.fused(source))
+        queries, keys, values = parts if self.query is None else self._heads(self.query(x)) + parts
         out, cache = attention(
             queries,
             keys,
             values,
-            settings.numerics,
-            dropout_rate=settings.attention_dropout,
+            self.settings.numerics,
+            lengths=lengths,
+            dropout_rate=self.settings.attention_dropout,
             noise=noise,
             cache=cache,
             slots=slots,
         )
         return self.output(out.reshape(x.shape)), cache
 
+    def memorize(self, source: Array) -> KeyValues:
+        dtype = self.settings.numerics.dtype
+        return KeyValues(*(to_bits(heads_first(part.astype(dtype))) for part in self._heads(self.fused(source))))
+
+    def recall(self, x: Array, memory: KeyValues, lengths: Array) -> Array:
+        """Attention to a source that `memorize` has read."""
+        assert self.query is not None
+        (queries,), visible = self._heads(self.query(x)), within(lengths, memory.keys.shape[2])[:, None]
+        return self.output(recall(queries, memory, visible, self.settings.numerics).reshape(x.shape))
+
+    def _heads(self, x: Array) -> list[Array]:
+        parts = jnp.split(x, x.shape[-1] // self.settings.width, -1)
+        return [part.reshape(*part.shape[:-1], self.settings.heads, -1) for part in parts]
+
 
 class FeedForward(nnx.Module):
-    def __init__(self, settings: LayerSettings, rngs: nnx.Rngs):
-        self.settings = settings
-        self.expand = Linear(settings.width, settings.hidden, settings.numerics, rngs)
-        self.contract = Linear(settings.hidden, settings.width, settings.numerics, rngs)
+    """Two linear maps or, with a kernel above 1, two convolutions."""
 
-    def __call__(self, x: Array, noise: Noise | None) -> Array:
-        hidden = _ACTIVATIONS[self.settings.activation](self.expand(x).astype(self.settings.numerics.dtype))
-        return self.contract(dropout(hidden, self.settings.activation_dropout, noise))
+    def __init__(self, settings: LayerSettings, rngs: nnx.Rngs):
+        def linear(inputs: int, outputs: int) -> Linear:
+            if settings.kernel > 1:
+                return Convolution(inputs, outputs, settings.kernel, settings.numerics, rngs)
+            return Linear(inputs, outputs, settings.numerics, rngs)
+
+        self.settings = settings
+        self.expand = linear(settings.width, settings.hidden)
+        self.contract = linear(settings.hidden, settings.width)
+
+    def __call__(self, x: Array, noise: Noise | None, lengths: Array | None = None) -> Array:
+        settings, lengths = self.settings, lengths if self.settings.kernel > 1 else None
+        hidden = _ACTIVATIONS[settings.activation](self.expand(masked(x, lengths)).astype(settings.numerics.dtype))
+        return self.contract(masked(dropout(hidden, settings.activation_dropout, noise), lengths))
 
 
 def other_channels(x: Array) -> Array:
@@ -128,59 +140,63 @@ def other_channels(x: Array) -> Array:
 
 
 class TransformerLayer(nnx.Module):
-    """Self-attention, optionally attention across channels, and a feed-forward block, each after a norm."""
+    """Self-attention, optionally a second attention, and a feed-forward block.
 
-    def __init__(self, settings: LayerSettings, rngs: nnx.Rngs, *, cross: bool):
+    The second attention reads an encoder's states of `source_width` or, without any, the other channels.
+    """
+
+    def __init__(self, settings: LayerSettings, rngs: nnx.Rngs, *, source_width: int | None = None):
         self.settings = settings
         self.self_norm = LayerNorm(settings.width)
         self.self_attention = Attention(settings, rngs)
-        self.cross_norm = LayerNorm(settings.width) if cross else None
-        self.cross_attention = Attention(settings, rngs, cross=True) if cross else None
+        self.cross_norm = LayerNorm(settings.width) if source_width else None
+        self.cross_attention = Attention(settings, rngs, source_width=source_width) if source_width else None
         self.feed_forward_norm = LayerNorm(settings.width)
         self.feed_forward = FeedForward(settings, rngs)
 
     def __call__(
-        self, x: Array, noise: Noise | None, cache: LayerCache, slots: Slots | None
+        self, x: Array, noise: Noise | None, cache: LayerCache, slots: Slots | None, sight: Sight
     ) -> tuple[Array, LayerCache]:
-        rate, noises, updated = self.settings.dropout, iter(split(noise, 6)), {}
-        normed = self.self_norm(x)
-        change, updated["self"] = self.self_attention(normed, normed, next(noises), cache.get("self"), slots)
-        x += dropout(change, rate, next(noises))
-        if self.cross_attention is not None and self.cross_norm is not None:
-            # dGSLM takes keys and values from the state before the norm.
-            others = other_channels(x.astype(self.settings.numerics.dtype))
-            change, updated["cross"] = self.cross_attention(
-                self.cross_norm(x), others, next(noises), cache.get("cross"), slots
-            )
+        settings, noises = self.settings, iter(split(noise, 6))
+        updated: dict[str, KeyValues | None] = dict(cache)
+
+        def add(x: Array, norm: LayerNorm, block: Callable[[Array, Noise | None], Array], rate: float) -> Array:
+            change = block(norm(x) if settings.norm_first else x, next(noises))
             x += dropout(change, rate, next(noises))
-        x += dropout(self.feed_forward(self.feed_forward_norm(x), next(noises)), rate, next(noises))
+            return x if settings.norm_first else norm(x)
+
+        def attend(y: Array, noise: Noise | None) -> Array:
+            change, updated["self"] = self.self_attention(y, y, noise, cache.get("self"), slots, sight.lengths)
+            return change
+
+        def attend_across(y: Array, noise: Noise | None) -> Array:
+            assert self.cross_attention is not None
+            if sight.memory is not None:
+                return self.cross_attention(y, sight.memory, noise, lengths=sight.memory_lengths)[0]
+            if sight.memory_lengths is not None:
+                return self.cross_attention.recall(y, cache["memory"], sight.memory_lengths)
+            others = other_channels(x.astype(settings.numerics.dtype))  # dGSLM reads the state before the norm
+            change, updated["cross"] = self.cross_attention(y, others, noise, cache.get("cross"), slots)
+            return change
+
+        x = add(x, self.self_norm, attend, settings.dropout if settings.drop_attention_output else 0)
+        if self.cross_norm is not None:
+            x = add(x, self.cross_norm, attend_across, settings.dropout)
+        x = add(
+            x, self.feed_forward_norm, functools.partial(self.feed_forward, lengths=sight.lengths), settings.dropout
+        )
         return x, {name: entry for name, entry in updated.items() if entry is not None}
 
-    def empty_cache(self, rows: int, channels: int, capacity: int) -> LayerCache:
+    def empty_cache(self, rows: int, channels: int, capacity: int, memory: Array | None = None) -> LayerCache:
+        """With nothing of its own sequence yet, but with an encoder's states, if there are any."""
         settings = self.settings
-        sizes = {"self": capacity}
-        if self.cross_attention is not None:
-            sizes["cross"] = capacity * max(channels - 1, 1)
-        heads, width = channels * settings.heads, settings.width // settings.heads
-        return {
-            name: KeyValues.empty((rows, heads, size, width), settings.numerics.dtype) for name, size in sizes.items()
-        }
 
+        def pool(size: int) -> KeyValues:
+            shape = (rows, channels * settings.heads, size, settings.width // settings.heads)
+            return KeyValues.empty(shape, settings.numerics.dtype)
 
-@jax.jit  # like layers are then traced once
-def apply_layer(
-    layer: TransformerLayer, x: Array, noise: Noise | None, cache: LayerCache, slots: Slots | None
-) -> tuple[Array, LayerCache]:
-    return layer(x, noise, cache, slots)
-
-
-def _recompute(saved: tuple[Any, ...], gradients: tuple[Array, Any]) -> tuple[Any, ...]:
-    layer, x, *rest = saved
-    # A CPU drops jax.checkpoint's barrier and reuses the first pass. Depending on the gradient prevents that.
-    x += 0 * gradients[0][..., :1]
-    backward = jax.vjp(lambda layer, x: apply_layer(layer, x, *rest)[0], layer, x)[1]
-    return *backward(gradients[0]), *[None] * len(rest)
-
-
-apply_and_recompute = jax.custom_vjp(apply_layer)
-apply_and_recompute.defvjp(lambda *inputs: (apply_layer(*inputs), inputs), _recompute)
+        if self.cross_attention is None:
+            return {"self": pool(capacity)}
+        if memory is None:
+            return {"self": pool(capacity), "cross": pool(capacity * max(channels - 1, 1))}
+        return {"self": pool(capacity), "memory": self.cross_attention.memorize(memory)}

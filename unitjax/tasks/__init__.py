@@ -1,5 +1,6 @@
 """The tasks, and the way from a path to a trained model of any of them."""
 
+import importlib
 import logging
 import os
 from collections.abc import Sequence
@@ -13,25 +14,37 @@ from unitjax.options import Kernel, Precision
 from unitjax.training import checkpoints
 
 if TYPE_CHECKING:
-    from unitjax.tasks.dialogue_model import DialogueModel
+    from unitjax.tasks.base import Task
     from unitjax.training.loop import Outcome
 
 log = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike[str]
 
+# Each is in the module of its name, which is imported when it is needed.
+_CLASSES = {
+    "dialogue": "Dialogue",
+    "translation": "Translation",
+    "speech_to_text": "SpeechToText",
+    "speech_to_unit": "SpeechToUnit",
+    "g2p": "GraphemeToPhoneme",
+    "text_to_unit": "TextToUnit",
+}
+
+
+def find(name: str) -> type["Task"]:
+    if name not in _CLASSES:
+        raise UserError(f"This release has no task {name!r}. It has {', '.join(_CLASSES)}.")
+    return getattr(importlib.import_module(f"unitjax.tasks.{name}"), _CLASSES[name])
+
 
 def read_checkpoint(path: PathLike, data: PathLike | None = None) -> checkpoints.Checkpoint:
     """A run's latest checkpoint, one checkpoint, or a fairseq file whose dictionaries are beside it or in `data`."""
-    from unitjax.tasks import dialogue
-
     local = Path(path).expanduser()
-    if local.is_file():
-        return dialogue.from_fairseq(FairseqCheckpoint(local), Path(data).expanduser() if data else None)
-    checkpoint = checkpoints.read(checkpoints.locate(path))
-    if checkpoint.manifest["task"] != dialogue.Config.task:
-        raise UserError(f"{path} is of the task {checkpoint.manifest['task']}, which this release does not have.")
-    return checkpoint
+    if not local.is_file():
+        return checkpoints.read(checkpoints.locate(path))
+    checkpoint = FairseqCheckpoint(local)
+    return find(checkpoint.task()).from_fairseq(checkpoint, Path(data).expanduser() if data else None)
 
 
 def load(
@@ -40,32 +53,31 @@ def load(
     *,
     precision: Precision = "auto",
     attention_kernel: Kernel = "auto",
-) -> "DialogueModel":
+) -> Any:
     """Loads a run's latest checkpoint, one checkpoint or a fairseq `.pt` file, or a list of them as an ensemble.
 
-    `data` is the folder of a `.pt` file's dictionaries, if they are not beside it.
+    `data` is the folder of a `.pt` file's dictionaries and YAML files, if they are not beside it.
     """
-    from unitjax.tasks.dialogue_model import DialogueModel
-
     paths = [checkpoint] if isinstance(checkpoint, str | os.PathLike) else list(checkpoint)
     if not paths:
         raise UserError("Name at least one checkpoint.")
     runtime.use_compile_cache()
     numerics = runtime.choose_numerics(precision, attention_kernel)
-    return DialogueModel([read_checkpoint(path, data) for path in paths], numerics)
+    members = [read_checkpoint(path, data) for path in paths]
+    names = sorted({member.manifest["task"] for member in members})
+    if len(names) > 1:
+        raise UserError(f"An ensemble cannot mix the tasks {' and '.join(names)}.")
+    return find(names[0]).load(members, numerics)
 
 
 def fit(config: Any, workdir: PathLike) -> "Outcome":
     """Trains in `workdir`, going on from its latest checkpoint if it has one."""
-    from unitjax.tasks import dialogue
-
     runtime.use_compile_cache()
-    return dialogue.train(config, workdir)
+    return find(config.task).train(config, workdir)
 
 
 def export(checkpoint: PathLike, output: PathLike, *, data: PathLike | None = None, average: int | None = None) -> None:
     """Writes a model's weights, or the mean of a run's last `average` checkpoints, as a checkpoint of its own."""
-    from unitjax.tasks import dialogue
 
     if average:
         steps = checkpoints.saved_steps(checkpoints.locate(checkpoint) / checkpoints.FOLDER)
@@ -80,4 +92,4 @@ def export(checkpoint: PathLike, output: PathLike, *, data: PathLike | None = No
         model = checkpoints.average(steps[-average:])
     else:
         model = read_checkpoint(checkpoint, data)
-    checkpoints.write(checkpoints.locate(output), dialogue.for_sharing(model))
+    checkpoints.write(checkpoints.locate(output), find(model.manifest["task"]).for_sharing(model))

@@ -4,11 +4,12 @@ import dataclasses
 import json
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
 from unitjax import runtime, tasks
+from unitjax.command_options import COMMANDS
 from unitjax.data import corpus
 from unitjax.data.dialogue import DataConfig, DialogueExamples, check_lengths, new_dictionary
 from unitjax.data.dictionary import Dictionary
@@ -24,7 +25,18 @@ from unitjax.models.dropout import Noise
 from unitjax.models.numerics import Numerics
 from unitjax.models.parameters import Blueprint, Params
 from unitjax.options import options
-from unitjax.recipes import override
+from unitjax.tasks.base import (
+    MAY_CHANGE,
+    Assets,
+    Task,
+    check_architecture,
+    check_task,
+    dictionary_assets,
+    manifest,
+    parse_dictionaries,
+    warn_no_validation,
+)
+from unitjax.tasks.dialogue_model import DialogueModel
 from unitjax.training import loop
 from unitjax.training.checkpoints import Checkpoint
 from unitjax.training.loop import TrainConfig
@@ -32,13 +44,6 @@ from unitjax.training.optimizer import OptimizerConfig
 from unitjax.training.run import Run, as_json
 
 log = logging.getLogger(__name__)
-
-_NOT_ARCHITECTURE = {"dropout", "attention_dropout", "activation_dropout", "checkpoint_activations"}
-_MAY_CHANGE = (
-    loop.MAY_CHANGE
-    | {f"model.{name}" for name in _NOT_ARCHITECTURE}
-    | {f"data.{name}" for name in ("path", "max_tokens", "dataset_impl", "data_buffer_size")}
-)
 
 
 @options
@@ -52,11 +57,12 @@ class Config:
     train: TrainConfig = dataclasses.field(default_factory=TrainConfig)
 
 
-class Dialogue:
-    """A config and its dictionaries, made into a model and an objective."""
+class Dialogue(Task):
+    Config = Config
 
-    def __init__(self, config: Config, dictionaries: Mapping[str, Dictionary], numerics: Numerics):
-        self.config, self.dictionaries, self.channels = config, dict(dictionaries), list(dictionaries)
+    def __init__(self, config: Any, assets: Assets, numerics: Numerics):
+        super().__init__(config, assets, numerics)
+        self.channels = list(self.dictionaries)
         weights = config.loss.channel_weights
         if weights is not None and len(weights) != len(self.channels):
             raise UserError(f"loss.channel_weights needs one weight for each of {', '.join(self.channels)}.")
@@ -71,10 +77,20 @@ class Dialogue:
         self.blueprint = Blueprint(lambda rngs: DialogueTransformer(config.model, sizes, numerics, rngs))
 
     @classmethod
-    def restore(cls, checkpoint: Checkpoint, numerics: Numerics) -> "Dialogue":
-        dialogue = cls(Config(**checkpoint.manifest["config"]), _dictionaries(checkpoint.manifest), numerics)
-        dialogue.blueprint.check(checkpoint.params, checkpoint.origin)
-        return dialogue
+    def train(cls, config: Any, workdir: str | os.PathLike[str]) -> loop.Outcome:
+        return _train(config, workdir)
+
+    @classmethod
+    def load(cls, checkpoints: Sequence[Checkpoint], numerics: Numerics) -> DialogueModel:
+        return DialogueModel([cls.restore(checkpoint, numerics) for checkpoint in checkpoints], checkpoints)
+
+    @classmethod
+    def from_fairseq(cls, checkpoint: FairseqCheckpoint, data: Path | None) -> Checkpoint:
+        settings = speech_dlm.read_config(checkpoint)
+        dictionaries = speech_dlm.read_dictionaries(checkpoint, settings["data"]["channels"], data)
+        config = cls.converted(checkpoint, settings)
+        params = speech_dlm.read_params(checkpoint, tied=config.model.share_decoder_input_output_embed)
+        return Checkpoint(str(checkpoint.path), manifest(config, dictionary_assets(dictionaries)), params)
 
     def sums(self, params: Params, batch: Any, noise: Noise | None) -> Stats:
         model = self.blueprint.bind(params)
@@ -91,7 +107,7 @@ class Dialogue:
         return Source(examples, BatchPlan(blocks.lengths, max_tokens, max_length=self.context))
 
 
-def train(config: Config, workdir: str | os.PathLike[str]) -> loop.Outcome:
+def _train(config: Config, workdir: str | os.PathLike[str]) -> loop.Outcome:
     data = config.data
     numerics = runtime.choose_numerics(config.train.precision, config.train.attention_kernel)
     folders = data.folders()
@@ -101,11 +117,11 @@ def train(config: Config, workdir: str | os.PathLike[str]) -> loop.Outcome:
     log.info("Channels: %s", ", ".join(channels))
 
     with Run(workdir) as run:
-        run.check_config(config, _MAY_CHANGE)
+        run.check_config(config, MAY_CHANGE)
         parent = None
         if run.saved:
             dictionaries, origin = (
-                _dictionaries(run.saved),
+                parse_dictionaries(run.saved["assets"]),
                 f"the dictionary of the run in {run.path} (for a new run, change --workdir)",
             )
             if list(dictionaries) != channels:
@@ -117,7 +133,7 @@ def train(config: Config, workdir: str | os.PathLike[str]) -> loop.Outcome:
         else:
             dictionary, origin = new_dictionary(folders[0], channels, training, validation)
             dictionaries = dict.fromkeys(channels, dictionary)
-        dialogue = Dialogue(config, dictionaries, numerics)
+        dialogue = Dialogue(config, dictionary_assets(dictionaries), numerics)
         if parent:
             dialogue.blueprint.check(parent.params, parent.origin)
 
@@ -132,39 +148,21 @@ def train(config: Config, workdir: str | os.PathLike[str]) -> loop.Outcome:
 
         def write_prompts() -> None:
             prompts = map(Codec(dictionaries).decode, opening_frames(corpora[0], min(dialogue.context // 2, 250)))
-            (run.path / "prompts.jsonl").write_text("".join(json.dumps(prompt) + "\n" for prompt in prompts))
+            (run.path / COMMANDS[config.task].example).write_text(
+                "".join(json.dumps(prompt) + "\n" for prompt in prompts)
+            )
 
         job = loop.Job(
             blueprint=dialogue.blueprint,
             objective=dialogue,
             training=sources,
             validation=valid_source,
-            manifest=_manifest(config, dictionaries),
+            manifest=manifest(config, dialogue.assets),
             before_training=write_prompts,
             initial_params=parent.params if parent else None,
             prefetch=data.data_buffer_size,
         )
         return loop.fit(job, run, config.train, config.optimizer)
-
-
-def from_fairseq(checkpoint: FairseqCheckpoint, data: Path | None) -> Checkpoint:
-    settings = speech_dlm.read_config(checkpoint)
-    dictionaries = speech_dlm.read_dictionaries(checkpoint, settings["data"]["channels"], data)
-    try:
-        config = Config(**settings)  # type: ignore[arg-type]
-    except UserError as error:
-        raise UserError(f"{checkpoint.path}: {error}") from None
-    params = speech_dlm.read_params(checkpoint, tied=config.model.share_decoder_input_output_embed)
-    return Checkpoint(str(checkpoint.path), _manifest(config, dictionaries), params)
-
-
-def for_sharing(checkpoint: Checkpoint) -> Checkpoint:
-    """Checks that the weights fit the config, and takes the author's paths out of it."""
-    dialogue = Dialogue.restore(checkpoint, Numerics())
-    config = override(dialogue.config, {"train.finetune_from_model": None})
-    if config.data.path is not None:
-        config = override(config, {"data.path": ""})
-    return dataclasses.replace(checkpoint, manifest=_manifest(config, dialogue.dictionaries))
 
 
 def _open_validation(data: DataConfig, folder: Path, channels: Sequence[str]) -> corpus.Split:
@@ -174,38 +172,23 @@ def _open_validation(data: DataConfig, folder: Path, channels: Sequence[str]) ->
         return data.open(folder, data.valid_subset, channels)
     split = corpus.open_split(folder, data.valid_subset, channels, data.dataset_impl)
     if not split:
-        log.warning("%s has no valid split: nothing will be validated, and no checkpoint kept as the best.", folder)
+        warn_no_validation(folder)
     return split
 
 
 def _inherit(parent: Checkpoint, config: Config) -> Dictionary:
     """The dictionary of a model to fine-tune, once the config is known to describe that model."""
+    check_task(parent, config)
     theirs, ours = (
         as_json(model)
         | {"decoder_cross_layers": model.cross_layers}
         | {"decoder_input_dim": model.input_width, "decoder_output_dim": model.output_width}
         for model in (ModelConfig(**parent.manifest["config"]["model"]), config.model)
     )
-    free = _NOT_ARCHITECTURE | {"max_target_positions"}
-    if flags := [
-        f"--config.model.{name}={value}" for name, value in theirs.items() if name not in free and value != ours[name]
-    ]:
-        raise UserError(f"{parent.origin} is another architecture. To start from it, add: {' '.join(flags)}")
-    first, *others = _dictionaries(parent.manifest).values()
+    check_architecture(parent, theirs, ours)
+    first, *others = parse_dictionaries(parent.manifest["assets"]).values()
     if any(other != first for other in others):
         raise UserError(
             f"The channels of {parent.origin} have different dictionaries, so one embedding means two units."
         )
     return first
-
-
-def _manifest(config: Config, dictionaries: Mapping[str, Dictionary]) -> dict[str, Any]:
-    texts = {channel: dictionary.text() for channel, dictionary in dictionaries.items()}
-    return {"task": config.task, "config": as_json(config), "assets": {"dictionaries": texts}}
-
-
-def _dictionaries(manifest: Mapping[str, Any]) -> dict[str, Dictionary]:
-    texts = sorted(manifest["assets"]["dictionaries"].items())
-    return {
-        channel: Dictionary.parse(text.split("\n"), f"the checkpoint's {channel} dictionary") for channel, text in texts
-    }

@@ -5,32 +5,34 @@ import functools
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from unitjax import runtime
+from unitjax.command_options import DialogueGeneration
 from unitjax.data.collate import Window, padded_batches, windows
 from unitjax.data.corpus import Corpus
 from unitjax.data.dictionary import BOS, EOS, PAD, UNK
-from unitjax.data.records import Codec, Record
+from unitjax.data.records import Codec, Record, read_records
 from unitjax.data.targets import run_targets
 from unitjax.decode.decoder import Decoder
 from unitjax.decode.options import DecodeOptions
 from unitjax.decode.rules import Rules
 from unitjax.errors import UserError
+from unitjax.files import json_line
 from unitjax.models.ensemble import Ensemble
-from unitjax.models.numerics import Numerics
 from unitjax.models.parameters import Params, for_inference
 from unitjax.sharding import AcrossRows, device_mesh, place, unstack
-from unitjax.tasks.dialogue import Dialogue
 from unitjax.training.checkpoints import Checkpoint
 from unitjax.training.step import Evaluator, add_up
+
+if TYPE_CHECKING:
+    from unitjax.tasks.dialogue import Dialogue
 
 log = logging.getLogger(__name__)
 
 _PASS_UNIT = 64
-_PASS_FRAMES = {"cpu": 1024, "gpu": 16384, "tpu": 16384}  # for each device, in a pass that keeps no cache
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,8 +46,8 @@ class Hypothesis:
 class DialogueModel:
     """Continues, scores and probes dialogues. A dialogue is a dict with a string of units for each channel."""
 
-    def __init__(self, checkpoints: Sequence[Checkpoint], numerics: Numerics):
-        self._members = [Dialogue.restore(checkpoint, numerics) for checkpoint in checkpoints]
+    def __init__(self, members: Sequence["Dialogue"], checkpoints: Sequence[Checkpoint]):
+        self._members, numerics = members, members[0].numerics
         _check_compatible(self._members, checkpoints)
         first = self._task = max(self._members, key=lambda member: member.config.loss.duration_prediction)
         self.config, self.channels, self.dictionaries = first.config, first.channels, first.dictionaries
@@ -82,10 +84,12 @@ class DialogueModel:
         """For each prompt, up to `beam` hypotheses, best first."""
         return self._search(self._encode(prompts, allow_free=True), DecodeOptions(beam=beam, **options))
 
-    def generate(
+    def output_lines(self, path: Path, options: DialogueGeneration) -> Iterator[str]:
+        return map(json_line, self._continue(list(read_records(path)), options, options.nbest))
+
+    def _continue(
         self, records: Sequence[tuple[str, Record]], options: DecodeOptions, nbest: int | None
     ) -> Iterator[Record]:
-        """The output lines for the records of a file, each given with its place there."""
         prompts = [self._codec.encode(record, place, allow_free=True) for place, record in records]
         if options.beam:
             for (_, record), best in zip(records, self._search(prompts, options), strict=True):
@@ -219,9 +223,9 @@ class DialogueModel:
         return self._task.blueprint.bind(params[0])(batch["source"], depth=depth)[0]
 
     def _pass_frames(self) -> int:
-        return _PASS_FRAMES[self._numerics.platform] * self._mesh.size
+        return runtime.inference_frames() * self._mesh.size
 
-    def _bytes_per_slot(self, member: Dialogue) -> int:
+    def _bytes_per_slot(self, member: "Dialogue") -> int:
         model, channels = member.config.model, len(self.channels)
         attentions = model.decoder_layers + model.cross_layers * max(channels - 1, 1)
         cache = 2 * attentions * model.decoder_embed_dim * np.dtype(self._numerics.dtype).itemsize
@@ -232,7 +236,7 @@ class DialogueModel:
 
 
 class _EnsembleObjective:
-    def __init__(self, task: Dialogue, bind: Any):
+    def __init__(self, task: "Dialogue", bind: Any):
         self.counts, self.loss, self.metrics = task.counts, task.loss, task.metrics
         self._criterion, self._bind = task.criterion, bind
 
@@ -240,8 +244,8 @@ class _EnsembleObjective:
         return self._criterion.sums(self._bind(params)(batch["source"]), batch)
 
 
-def _check_compatible(members: Sequence[Dialogue], checkpoints: Sequence[Checkpoint]) -> None:
-    def traits(member: Dialogue) -> dict[str, Any]:
+def _check_compatible(members: Sequence["Dialogue"], checkpoints: Sequence[Checkpoint]) -> None:
+    def traits(member: "Dialogue") -> dict[str, Any]:
         loss = member.config.loss
         timing = {"delayed_duration_target": loss.delayed_duration_target} if loss.duration_prediction else {}
         return timing | {

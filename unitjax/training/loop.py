@@ -14,7 +14,7 @@ from etils import epath
 from tqdm.auto import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
-from unitjax.data.pipeline import Layout, Source, fingerprint, training_batches
+from unitjax.data.pipeline import Layout, Source, fingerprint, steps_in, training_batches
 from unitjax.models.parameters import Blueprint, Params
 from unitjax.options import Count, Kernel, Natural, Precision, options
 from unitjax.runtime import pass_frames, release_free_memory
@@ -34,6 +34,8 @@ log = logging.getLogger(__name__)
 class TrainConfig:
     max_update: Count = 1000
     """Updates in the whole run."""
+    max_epoch: Count | None = None
+    """Stop after this many epochs, if that comes before max_update."""
     update_freq: Count = 1
     """Passes of data.max_tokens frames that make one update."""
     seed: Natural = 1
@@ -78,6 +80,7 @@ class Job:
     before_training: Callable[[], object]  # called on one host, once nothing can refuse the run
     initial_params: Params | None = None  # emptied once they are on the devices
     prefetch: int = 4
+    pass_scale: int = 1  # for a model that subsamples its input, or is narrow, and so is best in longer passes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,10 +99,11 @@ def fit(job: Job, run: Run, config: TrainConfig, optimizer: OptimizerConfig) -> 
     run.check_batches(manifest)
     mesh = device_mesh()
     abstract = abstract_state(job.blueprint.shapes, mesh, sharded=config.fully_sharded)
-    update = compile_update(job.objective, optimizer, config.max_update, abstract)
+    last = min(config.max_update, steps_in(job.training, config.max_epoch or config.max_update))
+    update = compile_update(job.objective, optimizer, last, abstract)
     evaluate, seed = Evaluator(job.objective, mesh), place(np.uint32(config.seed), mesh)
-    layout = Layout(mesh.size, local_positions(mesh), config.update_freq, pass_frames())
-    steps = range(run.step, max(config.max_update, run.step))
+    layout = Layout(mesh.size, local_positions(mesh), config.update_freq, (pass_frames() or 0) * job.pass_scale)
+    steps = range(run.step, max(last, run.step))
     step, stop = run.step, None
     metrics: dict[str, Any] = {}
 

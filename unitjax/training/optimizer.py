@@ -17,7 +17,7 @@ class OptimizerConfig:
     lr: Weight = 5e-4
     """The peak learning rate."""
     lr_scheduler: Literal["inverse_sqrt", "fixed", "cosine", "polynomial_decay"] = "inverse_sqrt"
-    """The rate after warm-up. Cosine and (linear) polynomial decay reach 0 at train.max_update."""
+    """The rate after warm-up. Cosine and (linear) polynomial decay reach 0 at the last update."""
     warmup_updates: Natural = 4000
     """Updates over which the rate rises linearly."""
     warmup_init_lr: Weight = 1e-7

@@ -30,8 +30,8 @@ class Objective(Protocol):
     def sums(self, params: Any, batch: Any, noise: Noise | None) -> Stats:
         """Per row."""
 
-    def loss(self, sums: Stats, counts: Stats) -> Any:
-        """From totals over rows. It must be linear in the sums."""
+    def loss(self, sums: Stats, counts: Stats, step: Any = None) -> Any:
+        """From totals over rows, after `step` updates or else in validation. It must be linear in the sums."""
 
     def metrics(self, sums: Stats, counts: Stats) -> dict[str, Any]:
         """From totals over rows. "frames" is taken as the amount of work."""
@@ -71,7 +71,7 @@ def compile_update(objective: Objective, optimizer: OptimizerConfig, max_update:
 
         def loss(params: Params, part: Any) -> tuple[Array, Stats]:
             sums = _add_rows(objective.sums(params, part, Noise.for_rows(key, part["row"])))
-            return objective.loss(sums, counts), sums
+            return objective.loss(sums, counts, state.step), sums
 
         def accumulate(total: Params, part: Any) -> tuple[Params, Stats]:
             with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
@@ -82,7 +82,8 @@ def compile_update(objective: Objective, optimizer: OptimizerConfig, max_update:
         gradients, sums = jax.lax.scan(accumulate, optax.tree.zeros_like(state.params), batch)
         sums, rate = _add_rows(sums), learning_rate(optimizer, state.step, max_update)
         params, moments, norm = apply_gradients(optimizer, state.params, state.moments, gradients, state.step, rate)
-        stats = {"loss": objective.loss(sums, counts), "grad_norm": norm, "lr": rate, "sums": sums, "counts": counts}
+        total = objective.loss(sums, counts, state.step)
+        stats = {"loss": total, "grad_norm": norm, "lr": rate, "sums": sums, "counts": counts}
         return State(state.step + 1, params, moments), stats
 
     return jax.jit(update, donate_argnums=0, out_shardings=(shardings(abstract), NamedSharding(mesh, EVERYWHERE)))

@@ -1,0 +1,15 @@
+"""SpeechLM's `fasttext2unit_s` and its recipe.
+
+python -m unitjax.train --config=configs/text_to_unit_s.py --config.data.path=DIR
+"""
+
+from unitjax.tasks.text_to_unit import Config, DataConfig, ModelConfig, OptimizerConfig, TrainConfig
+
+
+def get_config() -> Config:
+    return Config(
+        data=DataConfig(max_tokens=25_000, num_batch_buckets=12),
+        model=ModelConfig(dropout=0.1, attention_dropout=0.1),
+        optimizer=OptimizerConfig(warmup_updates=1000, clip_norm=5.0),
+        train=TrainConfig(max_update=10_000),
+    )

@@ -1,0 +1,107 @@
+import json
+
+import numpy as np
+import pytest
+
+from tests.support import FIXTURES, read_json
+from unitjax import UserError, scoring
+from unitjax.data.g2p import CtcExamples, DataConfig, Graphemes, Phonemes, find_alphabets
+from unitjax.data.lexicon import read_entries
+
+FOLDER = FIXTURES / "g2p"
+EXPECTED = read_json(FOLDER / "expected.json")
+TOKENIZERS = {
+    "char": {"grapheme_vocab": "graphemes.txt"},
+    "char_no_unk": {"grapheme_vocab": "graphemes.txt", "unk_token": None},
+    "byt5": {"grapheme_tokenizer": "byt5"},
+}
+
+
+def alphabets_for(case):
+    settings = {name: value for name, value in case["settings"].items() if name != "with_labels"}
+    split = case["manifest"].replace("_unlabelled", "")
+    data = DataConfig(
+        path=FOLDER,
+        train_subset=split,
+        phoneme_vocab="phonemes.txt",
+        **settings,
+        **TOKENIZERS[case["grapheme_tokenizer"]],
+    )
+    alphabets = find_alphabets(data)
+    return data, Graphemes(data, alphabets["graphemes"]), Phonemes(alphabets)
+
+
+@pytest.mark.parametrize("case", [case for case in EXPECTED["cases"] if case["settings"]["with_labels"]])
+def test_rows_are_kept_and_collated_as_in_nemo_but_none_is_unalignable(case):
+    data, graphemes, phonemes = alphabets_for(case)
+    examples = CtcExamples.of(data.entries(data.train_subset), graphemes, phonemes, 1, data.max_source_len)
+    kept = [line for line in case["kept_lines"] if line not in case["kept_but_unalignable"]]
+    empty = np.flatnonzero(examples.spellings.sizes <= graphemes.closing)  # nothing can be learned from these
+    assert np.flatnonzero(examples.selection.kept).tolist() == [line for line in kept if line not in empty]
+    assert phonemes.labels == EXPECTED["labels"]
+    assert sum(examples.selection.dropped.values()) == (~examples.selection.kept).sum()
+    for batch in case["batches"]:
+        rows = np.array(case["kept_lines"])[batch["indices"]]
+        assert examples.spellings.take(rows, len(batch["input_ids"][0]), fill=0).tolist() == batch["input_ids"]
+        assert (examples.spellings.lengths(rows) - graphemes.closing).tolist() == batch["input_len"]
+        assert (
+            examples.pronunciations.take(rows, len(batch["targets"][0]), fill=phonemes.blank).tolist()
+            == batch["targets"]
+        )
+
+
+@pytest.mark.parametrize("case", [case for case in EXPECTED["cases"] if not case["settings"]["with_labels"]])
+def test_unlabelled_rows_get_nemos_ids_and_long_ones_are_split_between_words(case):
+    data, graphemes, _ = alphabets_for(case)
+    texts = [
+        json.loads(x)["text_graphemes"] for x in (FOLDER / case["manifest"]).read_text(encoding="utf-8").splitlines()
+    ]
+    for batch in case["batches"]:
+        for index, theirs, length in zip(batch["indices"], batch["input_ids"], batch["input_len"], strict=True):
+            assert graphemes.encode(texts[index])[:length].tolist() == theirs[:length]
+    pieces = list(graphemes.pieces("abc de " * 9, "here", single_words=False))
+    assert max(map(len, pieces)) <= data.max_source_len
+    assert sum(len(piece) - graphemes.closing + 1 for piece in pieces) == len("abc de " * 9)
+    with pytest.raises(UserError, match="here: the word"):
+        list(graphemes.pieces("a" * 600, "here", single_words=False))
+
+
+def test_symbols_map_as_in_nemo():
+    phonemes = Phonemes({"phoneme_tokenizer": "symbols", "phonemes": EXPECTED["labels"]})
+    for case in (case for case in EXPECTED["map"] if "ids" in case):
+        assert phonemes.encode(case["text"]).tolist() == case["ids"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        ";;; comment\r\nREAD  R IY D\r\n\r\nREAD(1)  R EH D\r\n",
+        "\ufeffREAD R IY D # verb\nREAD(2) R EH D",
+        "word\tphones\nREAD\tR IY D\nREAD\t0.5\tR  EH D \n",
+        '\n{"text_graphemes": "READ", "text": "R IY D"}\n\n{"text_graphemes": "READ", "text": "R EH D"}',
+    ],
+)
+def test_every_form_of_lexicon_gives_the_same_entries(tmp_path, text):
+    (tmp_path / "lexicon").write_bytes(text.encode())
+    assert [entry[1:] for entry in read_entries(tmp_path / "lexicon")] == [("READ", "R IY D"), ("READ", "R EH D")]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a A\nb,B\n", "line 2: expected a word"),
+        ("My lexicon\n" + "ab A B\n" * 200, "line 1: .* title"),
+        ('{"a": "b"}', "line 1"),
+    ],
+    ids=range(3),
+)
+def test_a_bad_lexicon_is_named_by_line(tmp_path, text, message):
+    (tmp_path / "lexicon").write_text(text)
+    with pytest.raises(UserError, match=message):
+        read_entries(tmp_path / "lexicon")
+
+
+def test_error_rates_take_each_words_closest_reference():
+    assert scoring.error_rates(["abc", "xy", ""], [["abd", "abc"], ["xyz", "q"], ["ab"]]) == pytest.approx(
+        (300 / 8, 200 / 3)
+    )

@@ -1,0 +1,243 @@
+"""Each task's flags for `generate`, `evaluate` and `preprocess`. They are kept apart so that --help needs no JAX."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple
+
+import pydantic
+
+from unitjax.data.blocks import BreakMode
+from unitjax.decode.options import DecodeOptions, SearchOptions
+from unitjax.errors import UserError
+from unitjax.files import read_lines
+from unitjax.options import Count, Natural, options
+
+TaskName = Literal["dialogue", "translation", "speech_to_text", "speech_to_unit", "g2p", "text_to_unit"]
+
+
+@options
+class DialogueGeneration(DecodeOptions):
+    """The input has one record a line, with a string of units for each channel; <unk> marks a frame to fill."""
+
+    nbest: Count | None = None
+    """Write this many hypotheses of the beam, each with its rank and score."""
+
+    def __post_init__(self) -> None:
+        DecodeOptions.__post_init__(self)
+        if (self.nbest or 0) > (self.beam or 0):
+            raise ValueError("nbest needs a beam at least as wide.")
+
+
+@options
+class DialogueEvaluation:
+    context_window: Natural = 0
+    """Unscored frames of context before each block. Blocks shrink if they must, to fit the model."""
+    tokens_per_sample: Count | None = None
+    """Frames in a block; by default as in training."""
+    sample_break_mode: BreakMode | None = None
+    """Where blocks are cut; by default as in training."""
+    skip_invalid_size_inputs_valid_test: bool = False
+    """Skip and count blocks over the position limit, instead of refusing them."""
+    max_tokens: Count | None = None
+    """Frames in one pass, over all devices."""
+
+
+@options
+class SequenceGeneration(SearchOptions):
+    """The input has one sentence a line, or is the PREFIX.idx of a binarised source."""
+
+    nbest: Count | None = None
+    """Write this many hypotheses of the beam as JSON lines, each with its rank and score."""
+    prefixes: Path | None = None
+    """A file with a line for each input, which its output must begin with."""
+
+    def __post_init__(self) -> None:
+        SearchOptions.__post_init__(self)
+        if self.nbest and (self.sampling or self.nbest > self.beam):
+            raise ValueError("nbest needs a beam at least as wide.")
+
+    def read_prefixes(self, inputs: int) -> list[str] | None:
+        if self.prefixes is None:
+            return None
+        lines = list(read_lines(self.prefixes))
+        if len(lines) != inputs:
+            raise UserError(f"{self.prefixes} has {len(lines)} lines for {inputs} inputs.")
+        return lines
+
+
+@options
+class SpeechGeneration(SequenceGeneration):
+    """The input is a TSV manifest, or one audio or .npy file."""
+
+    target_lang: str | None = None
+    """The language to write, for a model with language tags; by default the manifest's tgt_lang."""
+
+
+@options
+class SequenceEvaluation(SearchOptions):
+    prefix_size: Natural = 0
+    """Give the search this many of each reference's first symbols."""
+    sacrebleu_tokenizer: str | None = None
+    """By default none for tokenised text and units, and otherwise 13a."""
+    descending: bool = False
+    """Compute the loss on the longest examples first, which shows at once whether they fit in memory."""
+    skip_invalid_size_inputs_valid_test: bool = False
+    """Skip and count examples over the position limits, instead of refusing them."""
+
+    def __post_init__(self) -> None:
+        SearchOptions.__post_init__(self)
+        if self.samples:
+            raise ValueError("evaluate scores one output for each example: leave out samples.")
+
+
+@options
+class PhonemeSearch:
+    beam: Annotated[Count, pydantic.Field(le=256)] = 1
+    """Prefixes to search with; 1 takes the best path."""
+    max_tokens: Count | None = None
+    """Input positions in one batch, over all devices."""
+
+
+@options
+class PhonemeGeneration(PhonemeSearch):
+    """The input has one word or sentence a line, or is a JSON-lines manifest."""
+
+    nbest: Count | None = None
+    """Write this many pronunciations of the beam."""
+
+    def __post_init__(self) -> None:
+        if (self.nbest or 0) > self.beam:
+            raise ValueError("nbest needs a beam at least as wide.")
+
+
+@options
+class Prosody:
+    """The input is a TSV manifest with the phones as tgt_text."""
+
+    speed: Annotated[float, pydantic.Field(ge=0.01, le=100)] = 1.0
+    """Divides the durations."""
+    pitch: float = 1.0
+    """Multiplies the pitch, in a model that has one."""
+    energy: float = 1.0
+    """Multiplies the energy, in a model that has one."""
+    seed: Natural = 0
+    """Seed for what is drawn at random: speaker vectors, and silences between words."""
+    phone_names: Path | None = None
+    """For a model whose phones are codes: a dictionary of their names, in the same order."""
+    max_tokens: Count | None = None
+    """Frames in one batch, over all devices."""
+
+
+@options
+class ChainOptions(Prosody):
+    sil_prob: Annotated[float, pydantic.Field(ge=0, le=1)] = 0.0
+    """The chance of a silence between two words."""
+    surround: bool = False
+    """Put a silence at both ends of each sentence."""
+    silence: str = "<SIL>"
+    """The model's phone for silence."""
+    strip_stress: bool = False
+    """Take the digit off phones such as AH0."""
+    skip_unknown: bool = False
+    """Write an empty line for a sentence with a word that has no pronunciation, instead of stopping."""
+    speaker: str | None = None
+    """For a model with speakers: a name, a .npy vector, or a folder of vectors to draw from."""
+    target_lang: str | None = None
+    """For a model with language tags: the language."""
+
+
+@options
+class UnitEvaluation:
+    max_tokens: Count | None = None
+    """Frames in one pass, over all devices."""
+    skip_invalid_size_inputs_valid_test: bool = False
+    """Skip and count examples over the position limits, instead of refusing them."""
+
+
+@options
+class _Binarizing:
+    destdir: Path
+    """Where to write the binaries and dictionaries."""
+    splits: tuple[str, ...] | None = None
+    """By default train, and valid and test if they are there. A new dictionary counts the first."""
+    threshold: Natural = 0
+    """Leave out of a new dictionary the symbols that are rarer than this."""
+    nwords: Count | None = None
+    """Keep this many symbols in a new dictionary, the four special ones included."""
+    padding_factor: Count = 8
+    """Fill a new dictionary up to a multiple of this."""
+
+
+@options
+class DialoguePreparation(_Binarizing):
+    """Binarises text files such as train.unitA into files that unitjax and fairseq both read."""
+
+    channels: tuple[str, ...] | None = None
+    """By default all that the first split has."""
+    srcdict: Path | None = None
+    """Use this dictionary for every channel, instead of making one."""
+
+
+@options
+class PairPreparation(_Binarizing):
+    """Binarises text files such as train.de and train.en into files that unitjax and fairseq both read."""
+
+    source_lang: str | None = None
+    """The source's file suffix; by default inferred from the file names."""
+    target_lang: str | None = None
+    """The target's file suffix; by default inferred from the file names."""
+    srcdict: Path | None = None
+    """Use this dictionary for the source, instead of making one."""
+    tgtdict: Path | None = None
+    """Use this dictionary for the target, instead of making one."""
+    joined_dictionary: bool = False
+    """Give both languages one dictionary."""
+
+
+@options
+class ManifestPreparation:
+    """Writes the dictionaries that the YAML files name and that are not there yet."""
+
+    splits: tuple[str, ...] = ("train",)
+    """The manifests to count."""
+    config_yaml: str = "config.yaml"
+    """The data configuration, in the data folder."""
+    threshold: Natural = 0
+    """Leave out the symbols that are rarer than this."""
+
+
+@options
+class SpeechPreparation(ManifestPreparation):
+    """Writes the dictionaries that the YAML files name and that are not there yet, auxiliary tasks' too."""
+
+    multitask_config_yaml: str | None = None
+    """The auxiliary tasks, in the data folder."""
+
+
+class Commands(NamedTuple):
+    generate: Any
+    evaluate: Any
+    preprocess: Any
+    example: str  # the input that a run writes, to try `generate` on
+    trial: tuple[str, ...]  # the other flags for that
+
+
+COMMANDS = {
+    "dialogue": Commands(
+        DialogueGeneration,
+        DialogueEvaluation,
+        DialoguePreparation,
+        "prompts.jsonl",
+        ("--output=continuations.jsonl", "--frames=250"),
+    ),
+    "translation": Commands(
+        SequenceGeneration, SequenceEvaluation, PairPreparation, "sentences.txt", ("--output=translations.txt",)
+    ),
+    "speech_to_text": Commands(
+        SpeechGeneration, SequenceEvaluation, SpeechPreparation, "utterances.tsv", ("--output=texts.jsonl",)
+    ),
+    "speech_to_unit": Commands(
+        SpeechGeneration, SequenceEvaluation, SpeechPreparation, "utterances.tsv", ("--output=units.jsonl",)
+    ),
+    "g2p": Commands(PhonemeGeneration, PhonemeSearch, None, "words.txt", ("--output=pronunciations.txt",)),
+    "text_to_unit": Commands(Prosody, UnitEvaluation, ManifestPreparation, "phones.tsv", ("--output=units.jsonl",)),
+}

@@ -1,0 +1,80 @@
+"""Audio and stored features, wherever a manifest says they are, and Kaldi's filterbanks."""
+
+import io
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from unitjax.errors import UserError, optional
+
+_NPY_MAGIC = b"\x93NUMPY"
+
+
+class Audio(NamedTuple):
+    samples: np.ndarray  # [time, channel], within -1 and 1
+    rate: int
+
+    def at(self, rate: int) -> np.ndarray:
+        if rate == self.rate:
+            return self.samples
+        return optional("soxr", "audio").resample(self.samples, self.rate, rate)
+
+
+def split_location(location: str) -> tuple[str, tuple[int, int] | None]:
+    """FILE, or FILE:START:LENGTH, in bytes of an uncompressed zip or in samples of an audio file."""
+    match = re.fullmatch(r"(.+):([0-9]{1,18}):([0-9]{1,18})", location)
+    return (match[1], (int(match[2]), int(match[3]))) if match else (location, None)
+
+
+def read(location: str, root: Path) -> np.ndarray | Audio:
+    name, span = split_location(location)
+    path = root / Path(name).expanduser()
+    if not path.is_file():
+        raise UserError(f"{path} does not exist.")
+    source: Any = path
+    is_array = path.suffix.lower() == ".npy"
+    if span and path.suffix.lower() == ".zip":
+        if sum(span) > path.stat().st_size:
+            raise UserError(f"{location} reaches past the end of the file.")
+        with path.open("rb") as file:
+            file.seek(span[0])
+            content = file.read(span[1])
+        source, span, is_array = io.BytesIO(content), None, content.startswith(_NPY_MAGIC)
+    if is_array:
+        array = read_array(source, location)
+        return array[span[0] : sum(span)] if span else array
+    soundfile = optional("soundfile", "audio")
+    start, length = span or (0, -1)
+    try:
+        audio = Audio(*soundfile.read(source, length, start, dtype="float32", always_2d=True))
+    except (soundfile.SoundFileError, TypeError, ValueError, MemoryError):
+        raise UserError(f"{location} is neither audio nor a .npy array (a zip must be uncompressed).") from None
+    if len(audio.samples) < length - audio.rate // 20:  # segment lists often round the last end up
+        raise UserError(f"{location} reaches past the end of the recording. Its numbers count samples.")
+    return audio
+
+
+def read_array(source: Any, name: object) -> np.ndarray:
+    try:
+        array = np.lib.format.read_array(source if isinstance(source, io.BytesIO) else io.BytesIO(source.read_bytes()))
+        array = array.astype(np.float32, casting="same_kind")
+    except (ValueError, TypeError, EOFError, MemoryError, SyntaxError):
+        raise UserError(f"{name} is not a .npy array of numbers.") from None
+    if not np.isfinite(array).all():
+        raise UserError(f"{name} holds values that are not finite.")
+    return array
+
+
+def filterbank(samples: np.ndarray, rate: int, bins: int) -> np.ndarray:
+    """[frame, bin] every 10 ms, with Kaldi's defaults but no dither."""
+    kaldi = optional("kaldi_native_fbank", "audio")
+    settings = kaldi.FbankOptions()
+    settings.frame_opts.samp_freq, settings.frame_opts.dither, settings.mel_opts.num_bins = rate, 0, bins
+    computer = kaldi.OnlineFbank(settings)
+    computer.accept_waveform(rate, (samples * 2**15).tolist())
+    computer.input_finished()
+    return np.array([computer.get_frame(index) for index in range(computer.num_frames_ready)], np.float32).reshape(
+        -1, bins
+    )

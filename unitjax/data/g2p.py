@@ -1,0 +1,195 @@
+"""Grapheme-to-phoneme data: its options, its two alphabets, and examples for CTC."""
+
+import ast
+import base64
+import dataclasses
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from unitjax.data import generated
+from unitjax.data.examples import ExampleConfig, Selection, local_folder
+from unitjax.data.lexicon import Entry, read_entries
+from unitjax.data.lines import Lines
+from unitjax.data.tokenizers import sentencepiece
+from unitjax.errors import UserError
+from unitjax.files import read_lines
+from unitjax.options import Count, options, refuse_set
+
+UNKNOWN_LABEL = -1
+_SUFFIXES = ("", ".json", ".jsonl", ".txt", ".tsv", ".dict", ".lex")
+_BYTE_OFFSET, _BYTE_END = 3, 1  # as in ByT5
+
+
+@options
+class DataConfig(ExampleConfig):
+    grapheme_field: str = "text_graphemes"
+    """A manifest's key for the spelling."""
+    phoneme_field: str = "text"
+    """A manifest's key for the pronunciation."""
+    do_lower: bool = True
+    """Read spellings in lower case."""
+    max_source_len: Count = 512
+    """Input tokens at most. Training leaves longer examples out; other input is split between words."""
+    grapheme_tokenizer: Literal["char", "byt5"] = "char"
+    """Characters, or UTF-8 bytes as ByT5 numbers them."""
+    grapheme_vocab: str | None = None
+    """A file with one quoted character a line; by default the training data's characters."""
+    unk_token: str | None = "\u0482"
+    """What unknown characters become; None drops them."""
+    phoneme_tokenizer: Literal["auto", "symbols", "char", "sentencepiece"] = "auto"
+    """auto takes symbols if pronunciations have spaces between their phones, and otherwise characters."""
+    phoneme_vocab: str | None = None
+    """A file with one quoted phoneme a line, or the SentencePiece model; by default the training data's phonemes."""
+
+    def __post_init__(self) -> None:
+        if self.grapheme_tokenizer == "byt5":
+            refuse_set(self, ["grapheme_vocab", "unk_token"], "applies only to characters")
+        if self.phoneme_tokenizer == "sentencepiece" and not self.phoneme_vocab:
+            raise ValueError("The sentencepiece tokenizer needs its model as phoneme_vocab.")
+
+    def file(self, split: str) -> Path | None:
+        """A split is a file in the folder, with or without its suffix. `path` may also be the one file to read."""
+        if self.path and (only := local_folder(self.path)).is_file():
+            return only
+        paths = (self.folder(generated.lexicon) / f"{split}{suffix}" for suffix in _SUFFIXES)
+        return next((path for path in paths if path.is_file()), None)
+
+    def entries(self, split: str) -> list[Entry]:
+        if (path := self.file(split)) is None:
+            raise UserError(
+                f"{self.folder(generated.lexicon)} has no {split}.txt or {split}.json (unpack compressed ones)."
+            )
+        return read_entries(path, self.grapheme_field, self.phoneme_field)
+
+    def spelling(self, text: str) -> str:
+        return text.lower() if self.do_lower else text
+
+    def named_file(self, name: str) -> Path:
+        """One in the data folder, or else as it is given."""
+        inside = local_folder(self.path) / name if self.path else Path(name)
+        return inside if inside.is_file() else Path(name).expanduser()
+
+
+def find_alphabets(data: DataConfig) -> dict[str, Any]:
+    """What `Graphemes` and `Phonemes` need, as plain JSON."""
+    entries, kind = data.entries(data.train_subset), data.phoneme_tokenizer
+    seen = {character for entry in entries for character in data.spelling(entry.graphemes)}
+    characters = _read_quoted(data.named_file(data.grapheme_vocab)) if data.grapheme_vocab else sorted(seen)
+    if data.unk_token:
+        characters = [data.unk_token, *(character for character in characters if character != data.unk_token)]
+    words, groups = (sum(len(entry[field].split()) for entry in entries) for field in (1, 2))
+    if kind == "auto":
+        kind = "symbols" if groups > 1.5 * words else "char"
+    alphabets = {"graphemes": characters, "phoneme_tokenizer": kind, "single_words": words <= 1.01 * len(entries)}
+    if kind == "sentencepiece":
+        model = data.named_file(data.phoneme_vocab or "").read_bytes()
+        return alphabets | {"sentencepiece": base64.b64encode(model).decode()}
+    if data.phoneme_vocab:
+        return alphabets | {"phonemes": _read_quoted(data.named_file(data.phoneme_vocab))}
+    pieces = (entry.phonemes.split() if kind == "symbols" else entry.phonemes for entry in entries)
+    return alphabets | {"phonemes": sorted({phoneme for phonemes in pieces for phoneme in phonemes})}
+
+
+def _read_quoted(path: Path) -> list[str]:
+    symbols = []
+    for number, line in enumerate(read_lines(path), 1):
+        if line.strip():
+            try:
+                symbols.append(ast.literal_eval(line.strip()[:200]) + "")
+            except (ValueError, SyntaxError, TypeError):
+                raise UserError(f'{path}, line {number}: expected one symbol in quotes, such as "a".') from None
+    return list(dict.fromkeys(symbols))
+
+
+class Graphemes:
+    def __init__(self, data: DataConfig, characters: Sequence[str]):
+        self._data, self._ids = data, {character: index for index, character in enumerate(characters)}
+        self.closing = int(data.grapheme_tokenizer == "byt5")  # an end symbol, which is read but gives no CTC frames
+        self.size = 256 + _BYTE_OFFSET if self.closing else len(characters)
+
+    def encode(self, text: str) -> np.ndarray:
+        text = self._data.spelling(text)
+        if self.closing:
+            return np.array([*(byte + _BYTE_OFFSET for byte in text.encode(errors="replace")), _BYTE_END], np.int32)
+        return np.array(
+            [self._ids.get(each, 0) for each in text if self._data.unk_token or each in self._ids], np.int32
+        )
+
+    def unknown(self, text: str) -> set[str]:
+        return set() if self.closing else set(self._data.spelling(text)) - self._ids.keys()
+
+    def pieces(self, text: str, place: str, *, single_words: bool) -> Iterator[np.ndarray]:
+        """The text in parts that fit the model, divided only between words."""
+        limit, words = self._data.max_source_len, list[str]()
+        for word in text.split():
+            if len(self.encode(word)) > limit:
+                raise UserError(f"{place}: the word {word[:20]!r}... is over max_source_len, {limit}.")
+            if words and (single_words or len(self.encode(" ".join([*words, word]))) > limit):
+                yield self.encode(" ".join(words))
+                words = []
+            words.append(word)
+        if words:
+            yield self.encode(" ".join(words))
+
+
+class Phonemes:
+    """The CTC blank comes after the last label."""
+
+    def __init__(self, alphabets: dict[str, Any]):
+        self.kind = alphabets["phoneme_tokenizer"]
+        self._model = (
+            sentencepiece(base64.b64decode(alphabets["sentencepiece"])) if "sentencepiece" in alphabets else None
+        )
+        self.labels = self._model.id_to_piece(list(range(len(self._model)))) if self._model else alphabets["phonemes"]
+        self._ids = {label: index for index, label in enumerate(self.labels)}
+        self.blank = len(self.labels)
+
+    def encode(self, text: str) -> np.ndarray:
+        if self._model:
+            return np.array(self._model.encode(text), np.int32)
+        return np.array(
+            [self._ids.get(x, UNKNOWN_LABEL) for x in (text if self.kind == "char" else text.split())], np.int32
+        )
+
+    def decode(self, ids: list[int]) -> str:
+        if self._model:
+            return self._model.decode(ids)
+        return ("" if self.kind == "char" else " ").join([self.labels[index] for index in ids])
+
+
+@dataclasses.dataclass(frozen=True)
+class CtcExamples:
+    spellings: Lines
+    pronunciations: Lines
+    selection: Selection
+    label_widths: np.ndarray
+    blank: int
+
+    @classmethod
+    def of(
+        cls, entries: Sequence[Entry], graphemes: Graphemes, phonemes: Phonemes, repeat: int, limit: int
+    ) -> "CtcExamples":
+        """Examples that CTC cannot learn from are left out and counted."""
+        labels = [phonemes.encode(entry.phonemes) for entry in entries]
+        spellings, pronunciations = Lines.of(graphemes.encode(entry.graphemes) for entry in entries), Lines.of(labels)
+        faults = {
+            "the spelling is empty": spellings.sizes <= graphemes.closing,
+            "the pronunciation has a phoneme that the model lacks": np.array([UNKNOWN_LABEL in x for x in labels]),
+            f"the pronunciation needs more than model.repeat, {repeat}, frames a letter": (
+                pronunciations.ctc_frames() > repeat * (spellings.sizes - graphemes.closing)
+            ),
+            f"the spelling is over max_source_len, {limit}": spellings.sizes > limit,
+        }
+        selection = Selection(spellings.sizes, faults, lambda index: entries[index].place, skip=True)
+        return cls(spellings, pronunciations, selection, selection.widths(pronunciations.sizes), phonemes.blank)
+
+    def read(self, indices: np.ndarray, width: int, epoch: int) -> dict[str, np.ndarray]:
+        return {
+            "source": self.spellings.take(indices, width, fill=0),
+            "source_lengths": self.spellings.lengths(indices),
+            "target": self.pronunciations.take(indices, self.label_widths[width], fill=self.blank),
+            "target_lengths": self.pronunciations.lengths(indices),
+        }

@@ -1,0 +1,184 @@
+"""Language pairs: which two a folder holds, their files, and their dictionaries."""
+
+import dataclasses
+import itertools
+import logging
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from unitjax.data import corpus
+from unitjax.data.dictionary import EOS, SPECIALS, UNK, Dictionary
+from unitjax.data.examples import ExampleConfig
+from unitjax.data.lines import Lines
+from unitjax.data.plan import Order
+from unitjax.data.sequences import Arrays, Split
+from unitjax.data.text import Shard, cached_text
+from unitjax.errors import UserError
+from unitjax.files import read_lines
+from unitjax.options import Count, Natural, options
+
+log = logging.getLogger(__name__)
+
+Subwords = Literal["subword_nmt", "sentencepiece"]
+
+
+@options
+class DataConfig(ExampleConfig):
+    source_lang: str | None = None
+    """The source's file suffix; by default inferred from the file names."""
+    target_lang: str | None = None
+    """The target's file suffix; by default inferred from the file names."""
+    dataset_impl: corpus.Format = "auto"
+    """Which files to read; auto takes text if it is there, and otherwise the indexed files."""
+    threshold: Natural = 0
+    """Where the folder has no dictionary, leave out of the new one the words that are rarer than this."""
+    post_process: Subwords | None = None
+    """How the target's words were split, so that output and BLEU have them whole."""
+    sample_without_replacement: Count | None = None
+    """An epoch is this many batches, and no batch comes again before all have come."""
+    sort_by_source_size: bool = False
+    """Train from the shortest sources to the longest, instead of in random order."""
+
+
+class Pair(NamedTuple):
+    source: str
+    target: str
+
+
+def infer_pair(folder: Path, split: str, source: str | None = None, target: str | None = None) -> Pair:
+    """From names such as train.de-en.de.idx or train.de. A language that is given may turn the pair round."""
+    if source and target:
+        return Pair(source, target)
+    pairs = set()
+    for path in folder.iterdir():
+        if match := re.fullmatch(rf"{re.escape(split)}\.([\w-]+)\.([\w-]+?)(\.idx)?", path.name):
+            both, own = match[1], match[2]
+            if both.startswith(f"{own}-"):
+                pairs.add(Pair(own, both[len(own) + 1 :]))
+            elif both.endswith(f"-{own}"):
+                pairs.add(Pair(both[: -len(own) - 1], own))
+    names = corpus.file_channels(folder, split)
+    if len(names) == 1:
+        names = sorted({*names, *corpus.dictionary_channels(folder)})
+    pairs = pairs or set(itertools.starmap(Pair, itertools.combinations(names, 2)))
+    if source or target:
+        both_ways = pairs | {Pair(second, first) for first, second in pairs}
+        pairs = {pair for pair in both_ways if source == pair.source or target == pair.target}
+    if len(pairs) != 1:
+        found = " and ".join("-".join(pair) for pair in sorted(pairs)) or "no pair"
+        raise UserError(
+            f"The names of the {split} files in {folder} give {found}. Files are named like {split}.de and "
+            f"{split}.en, or {split}.de-en.de.idx; source_lang and target_lang say which to read."
+        )
+    return pairs.pop()
+
+
+def open_sides(
+    folder: Path, split: str, pair: Pair, form: corpus.Format = "auto", read_text: Callable[[Path], Shard] = cached_text
+) -> tuple[list[Shard], list[Shard]]:
+    """The numbered shards of the source and of the target. Both are empty if the split is not there."""
+    infixes = [f".{pair.source}-{pair.target}", f".{pair.target}-{pair.source}", "", f".{pair.source}-None"]
+
+    def find(stem: str, language: str) -> Shard | None:
+        opened = (
+            corpus.open_shard(folder / f"{stem}{infix}.{language}", language, form, read_text) for infix in infixes
+        )
+        return next(filter(None, opened), None)
+
+    sources: list[Shard] = []
+    targets: list[Shard] = []
+    for number in itertools.count():
+        source, target = (find(f"{split}{number or ''}", language) for language in pair)
+        if source is None and target is None:
+            break
+        if source is None or (number and bool(target) != bool(targets)):
+            lone = source if source and not target else target if source is None else sources[0]
+            raise UserError(f"{lone and lone.origin} has no partner in the other language.")
+        sources.append(source)
+        if target:
+            corpus.check_line_counts(source, target)
+            targets.append(target)
+    return sources, targets
+
+
+def new_dictionaries(
+    sides: Sequence[Sequence[Shard]], given: Sequence[Path | None], *, joined: bool, **shape: int | None
+) -> list[Dictionary]:
+    """For each side the dictionary that is given, or else one of its counts; or one dictionary for both."""
+
+    def counted(shards: Sequence[Shard]) -> Dictionary:
+        dictionary = Dictionary.from_counts(corpus.count_symbols(shards), **shape)  # type: ignore[arg-type]
+        if not dictionary.units().any():
+            raise UserError(f"The dictionary of {shards[0].origin} would be empty.")
+        return dictionary
+
+    if joined and not any(given):
+        return [counted([*sides[0], *sides[1]])] * 2
+    dictionaries = [Dictionary.load(path) if path else counted(side) for path, side in zip(given, sides, strict=True)]
+    return [Dictionary.union(dictionaries)] * 2 if joined else dictionaries
+
+
+def as_lines(shards: Sequence[Shard], dictionary: Dictionary, origin: str) -> Lines:
+    stream = corpus.Corpus({"": list(shards)}, {"": dictionary}, origin)
+    return Lines(stream.sizes, lambda positions: stream.take(positions)[:, 0])
+
+
+@dataclasses.dataclass
+class Sentences:
+    lines: Lines
+    place: Callable[[int], str]
+
+    def __post_init__(self) -> None:
+        self.sizes = self.lines.sizes
+
+    @classmethod
+    def encode(cls, texts: Sequence[str], dictionary: Dictionary, place: Callable[[int], str]) -> "Sentences":
+        return cls(Lines.of(np.append(dictionary.encode(text.split()), EOS) for text in texts), place)
+
+    @classmethod
+    def of_shards(cls, shards: Sequence[Shard], dictionary: Dictionary, origin: str) -> "Sentences":
+        starts = np.cumsum([0, *(len(shard.file.sizes) for shard in shards)])
+
+        def place(index: int) -> str:
+            number = int(np.searchsorted(starts, index, "right")) - 1
+            return f"{shards[number].origin}, line {index - starts[number] + 1}"
+
+        return cls(as_lines(shards, dictionary, origin), place)
+
+    def read(self, indices: np.ndarray, width: int, epoch: int) -> Arrays:
+        return {"source": self.lines.take(indices, width, pad_left=True), "source_lengths": self.lines.lengths(indices)}
+
+
+def input_lines(path: Path) -> Iterator[str]:
+    """The lines of a text file, or of one such as test.de-en.de.idx with its dictionary beside it."""
+    if path.suffix != ".idx":
+        return read_lines(path)
+    prefix = path.with_suffix("")
+    return written_lines([corpus.open_binary(prefix, prefix.suffix[1:])])
+
+
+def written_lines(shards: Sequence[Shard]) -> Iterator[str]:
+    """Each line in its file's own symbols. A word that was lost in binarising matches nothing that a model writes."""
+    for shard in shards:
+        lines = Lines(shard.file.sizes, shard.file.ids)
+        for index in range(len(lines)):
+            yield shard.dictionary.decode(lines[index][:-1]).replace(SPECIALS[UNK], f"<{SPECIALS[UNK]}>")
+
+
+def join_subwords(text: str, kind: Subwords | None) -> str:
+    if kind == "sentencepiece":
+        return text.replace(" ", "").replace("\u2581", " ").strip()
+    return f"{text} ".replace("@@ ", "").rstrip() if kind else text
+
+
+def paired(data: DataConfig, sources: Sentences, targets: Lines, references: Callable[[], Sequence[str]]) -> Split:
+    """A pair costs its longer side."""
+    lengths = np.maximum(sources.sizes, targets.sizes)
+    order = Order(epoch_batches=data.sample_without_replacement)
+    if data.sort_by_source_size:
+        order = dataclasses.replace(order, by=sources.sizes, mix_batches=False)
+    return Split(sources, targets, references, lengths, order)

@@ -1,0 +1,215 @@
+"""Speech manifests as a model's sources."""
+
+import bisect
+import contextlib
+import itertools
+import logging
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from unitjax.data import audio, generated
+from unitjax.data.collate import stack
+from unitjax.data.dictionary import Dictionary
+from unitjax.data.examples import ExampleConfig
+from unitjax.data.frontend import Frontend
+from unitjax.data.manifest import Manifest, split_path
+from unitjax.data.sequences import Arrays
+from unitjax.data.speech_config import SpeechConfig, Transform
+from unitjax.data.yaml_file import beside, needed
+from unitjax.errors import UserError
+from unitjax.files import read_lines
+from unitjax.options import Count, options
+
+log = logging.getLogger(__name__)
+
+_KEPT_BYTES = 2**28  # of features computed from audio, so that a small corpus is read once
+_CHECKED_ROWS = 8
+_SLACK = 5  # frames that a manifest may overstate, as one does that divides the samples by the hop
+
+
+@options
+class ManifestConfig(ExampleConfig):
+    train_subset: str = "train"
+    """The manifests to train on, with commas between them."""
+    config_yaml: str = "config.yaml"
+    """The data configuration, in the data folder."""
+
+    def root(self) -> Path:
+        return self.folder(generated.speech)
+
+    def manifests(self, splits: str) -> list[Manifest]:
+        return [Manifest.read(split_path(self.root(), split.strip())) for split in splits.split(",")]
+
+
+@options
+class DataConfig(ManifestConfig):
+    max_tokens: Count = 20_000
+    """Rows times their frames in one pass, over all devices."""
+    multitask_config_yaml: str | None = None
+    """Auxiliary tasks, in the data folder."""
+
+
+@options
+class UnitDataConfig(DataConfig):
+    target_code_size: Count | None = None
+    """How many units there are, if the YAML file names no dictionary; by default as many as training has."""
+
+
+def read_speakers(config: SpeechConfig, folder: Path) -> list[str]:
+    if not config.speaker_set_filename:
+        return []
+    return [
+        line.strip()
+        for line in read_lines(needed(folder, config.speaker_set_filename, "the speaker set"))
+        if line.strip()
+    ]
+
+
+def find_root(manifest: Manifest, first: Any, config_yaml: str, config_class: type[SpeechConfig]) -> Path:
+    """The folder that a manifest's relative paths start from, judged by its `first` one."""
+    if manifest.path is None or not isinstance(first, str):
+        return Path()
+    folders, settings = [manifest.path.parent, Path()], manifest.path.parent / config_yaml
+    if settings.is_file() and (named := config_class.load(settings).audio_root):
+        folders.insert(0, beside(settings.parent, named) or settings.parent)
+    return next((folder for folder in folders if (folder / audio.split_location(first)[0]).exists()), folders[0])
+
+
+@contextlib.contextmanager
+def located(manifest: Manifest, index: int) -> Iterator[None]:
+    """Puts a row's place in front of errors."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{manifest.place(index)}: {error}") from None
+
+
+def read_vector(value: Any, root: Path) -> np.ndarray:
+    """Numbers, or the .npy file that holds them."""
+    found = audio.read(os.fspath(value), root) if isinstance(value, str | os.PathLike) else value
+    if isinstance(found, audio.Audio):
+        raise UserError(f"{value} is audio, not a .npy array.")
+    return np.asarray(found, np.float32).ravel()
+
+
+def read_vectors(manifest: Manifest, values: Sequence[Any], root: Path, width: int | None = None) -> Any:
+    """One for each row: as a list or, if they must have a `width`, as an array."""
+    vectors = []
+    for index, value in enumerate(values):
+        with located(manifest, index):
+            vectors.append(read_vector(value, root))
+            if width and len(vectors[-1]) != width:
+                raise UserError(f"the speaker vector has {len(vectors[-1])} values, and the model's have {width}.")
+    return np.array(vectors) if width else vectors
+
+
+def named_dictionary(folder: Path, name: str | None, task: str) -> Dictionary:
+    if (path := beside(folder, name or "dict.txt")) is None:
+        raise UserError(
+            f"{folder} has no {name}. To make it, run: python -m unitjax.preprocess --task={task} --data={folder}"
+        )
+    return Dictionary.load(path)
+
+
+def speaker_vectors(manifest: Manifest, config_yaml: str) -> tuple[Sequence[Any], Path]:
+    """From a speaker_embed column, or else by id from the manifest of the same name under target_speaker_embed."""
+    if (
+        "speaker_embed" in manifest.columns
+        or manifest.path is None
+        or not (manifest.path.parent / config_yaml).is_file()
+    ):
+        values = manifest.column("speaker_embed")
+        return values, find_root(manifest, values[0], config_yaml, SpeechConfig)
+    settings = manifest.path.parent / config_yaml
+    folder = needed(settings.parent, SpeechConfig.load(settings).target_speaker_embed or "?", "target_speaker_embed")
+    values = manifest.matched(Manifest.read(split_path(folder, manifest.path.stem)), "speaker_embed")
+    return values, next((root for root in (folder, settings.parent) if (root / values[0]).exists()), Path())
+
+
+class Recordings:
+    """One manifest's inputs."""
+
+    def __init__(self, manifest: Manifest, frontend: Frontend, transforms: Sequence[Transform], config_yaml: str):
+        self.manifest, self._frontend, self._transforms = manifest, frontend, transforms
+        self.locations = manifest.column("audio", "src_audio")
+        self.root = find_root(manifest, next(iter(self.locations), None), config_yaml, SpeechConfig)
+        self._kept: dict[int, np.ndarray] = {}
+        self._room = _KEPT_BYTES
+        self.sizes = self._measure()
+
+    def read(self, index: int, seed: Any) -> np.ndarray:
+        features = self._features(index)
+        with located(self.manifest, index):
+            if not 0 < len(features) <= self.sizes[index]:
+                raise UserError(f"it has {len(features)} frames, not {self.sizes[index]}. Mend or remove n_frames.")
+            return self._frontend.transformed(features, self._transforms, seed)
+
+    def _features(self, index: int) -> np.ndarray:
+        if index in self._kept:
+            return self._kept[index]
+        with located(self.manifest, index):
+            value = self.locations[index]
+            is_path = isinstance(value, str | os.PathLike)
+            source = audio.read(os.fspath(value), self.root) if is_path else np.asarray(value, np.float32)
+            features = self._frontend.features(source)
+        if (isinstance(source, audio.Audio) or source.ndim == 1) and features.nbytes <= self._room:
+            self._kept[index], self._room = features, self._room - features.nbytes
+        return features
+
+    def _measure(self) -> np.ndarray:
+        """The manifest's own numbers, if a sample bears them out. Some manifests count samples instead."""
+        count = len(self.manifest)
+        if (stated := self.manifest.get("n_frames", "src_n_frames")) and all(str(x).isdecimal() for x in stated):
+            sizes = np.array([min(int(size), 2**31 - 1) for size in stated], np.int32)
+            sample = np.unique(np.linspace(0, count - 1, _CHECKED_ROWS, dtype=int))
+            if all(0 <= sizes[index] - len(self._features(index)) <= _SLACK for index in sample):
+                return sizes
+            log.info("n_frames in %s does not count feature frames, so every row is measured.", self.manifest.path)
+        return np.array([len(self._features(index)) for index in range(count)], np.int32)
+
+
+class Utterances:
+    """Several manifests as one `Sources`. `extras` are further arrays with a row for each utterance."""
+
+    def __init__(self, parts: Sequence[Recordings], extras: Arrays, width: int, seed: int):
+        self.parts, self.extras, self._width, self._seed = parts, extras, width, seed
+        self.sizes = np.concatenate([part.sizes for part in parts])
+        self._starts = [0, *itertools.accumulate(len(part.sizes) for part in parts)]
+
+    def place(self, index: int) -> str:
+        part, row = self._find(index)
+        return part.manifest.place(row)
+
+    def read(self, indices: np.ndarray, width: int, epoch: int) -> Arrays:
+        def features(index: int) -> np.ndarray:
+            if index < 0:
+                return np.empty((0, self._width), np.float32)
+            part, row = self._find(index)
+            return part.read(row, [self._seed, epoch, index])
+
+        rows = list(map(features, indices.tolist()))
+        arrays = {"source": stack(rows, width), "source_lengths": np.array([len(row) for row in rows], np.int32)}
+        return arrays | {name: values[indices] for name, values in self.extras.items()}
+
+    def repeats(self, alpha: float) -> np.ndarray | None:
+        """How often each comes in an epoch, if language pairs get shares of their frames to the power alpha."""
+        if alpha == 1 or len(self.parts) == 1:
+            return None
+        groups: list[Any] = []
+        for number, part in enumerate(self.parts):
+            languages = [column[0] for name in ("src_lang", "tgt_lang") if (column := part.manifest.get(name))]
+            groups.append(tuple(languages) or number)
+        frames = Counter[Any]()
+        for group, part in zip(groups, self.parts, strict=True):
+            frames[group] += int(part.sizes.sum())
+        scale = frames.total() / sum(size**alpha for size in frames.values())
+        return np.repeat([scale * frames[group] ** (alpha - 1) for group in groups], np.diff(self._starts))
+
+    def _find(self, index: int) -> tuple[Recordings, int]:
+        number = bisect.bisect_right(self._starts, index) - 1
+        return self.parts[number], index - self._starts[number]

@@ -1,0 +1,165 @@
+"""SpeechLM's manifests: phones with their durations, units, pitch, energy and speakers."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from unitjax.data import generated, speech
+from unitjax.data.dictionary import EOS, SPECIALS, UNK, Dictionary
+from unitjax.data.examples import Selection
+from unitjax.data.lines import Lines
+from unitjax.data.manifest import Manifest
+from unitjax.data.sequences import Arrays
+from unitjax.data.speech_config import TextToUnitConfig
+from unitjax.data.tokenizers import Tokenizer
+from unitjax.errors import UserError
+from unitjax.options import options
+
+log = logging.getLogger(__name__)
+
+
+@options
+class DataConfig(speech.ManifestConfig):
+    def root(self) -> Path:
+        return self.folder(generated.aligned_units)
+
+
+class Phones:
+    """A dictionary of names also reads codes: code n is its row n, from 0, as in SpeechLM's published files."""
+
+    def __init__(self, dictionary: Dictionary, tokenizer: Tokenizer, names: Dictionary | None = None):
+        """`names` is a second dictionary in the same order."""
+        if names and len(names) != len(dictionary):
+            raise UserError(f"There are {len(names.rows)} phone names for the model's {len(dictionary.rows)} phones.")
+        self._tokenizer, self.dictionary = tokenizer, dictionary
+        numbered = any(symbol.isdecimal() for symbol in dictionary.symbols)
+        codes = {} if numbered else {str(row): row + len(SPECIALS) for row in range(len(dictionary.rows))}
+        self.ids = codes | dictionary.ids | (names.ids if names else {})
+
+    def encode(self, text: str) -> list[int]:
+        symbols = self._tokenizer.split(text)
+        if not self._tokenizer.subwords:
+            self.check(symbols, "the input")
+        return [self.ids.get(symbol, UNK) for symbol in symbols]
+
+    def check(self, symbols: Iterable[str], owner: str) -> None:
+        if unknown := sorted(set(symbols) - self.ids.keys()):
+            known = [symbol for symbol, _ in self.dictionary.rows]
+            hint = " If they are codes, phone_names gives their dictionary of names." if known[-1].isdecimal() else ""
+            raise UserError(
+                f"{owner} has phones that the model lacks: {' '.join(unknown):.400}. "
+                f"Its own are {' '.join(known):.400}.{hint}"
+            )
+
+
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """One manifest. Values for each phone have a 0 for the language tag and for the end symbol."""
+
+    manifest: Manifest
+    phones: Lines
+    by_phone: dict[str, Lines]  # those of duration, pitch and energy that it has
+    speakers: np.ndarray | None
+    speaker_pool: np.ndarray | None  # vectors to draw from
+    seed: int
+    first: int = 0  # its first row's number in the whole input
+
+    def read(self, indices: np.ndarray, width: int, epoch: int) -> Arrays:
+        arrays = {"source": self.phones.take(indices, width), "source_lengths": self.phones.lengths(indices)}
+        arrays |= {name: lines.take(indices, width, fill=0) for name, lines in self.by_phone.items()}
+        if (pool := self.speaker_pool) is not None:
+            draws = (np.random.default_rng([self.seed, epoch, self.first + index + 1]) for index in indices.tolist())
+            arrays["speaker"] = pool[[random.integers(len(pool)) for random in draws]]
+        elif self.speakers is not None:
+            arrays["speaker"] = self.speakers[indices]
+        return arrays
+
+
+@dataclasses.dataclass(frozen=True)
+class Reader:
+    """How a model reads manifests."""
+
+    phones: Phones
+    settings: TextToUnitConfig
+    config_yaml: str
+    contours: Sequence[str]
+    speakers: Sequence[str]
+    speaker_width: int | None
+
+    def __call__(self, manifest: Manifest, seed: int, first: int = 0) -> Rows:
+        tagged, encoded = self.settings.prepend_tgt_lang_tag, []
+        for index, text in enumerate(manifest.column("tgt_text")):
+            with speech.located(manifest, index):
+                tag = [f"<lang:{manifest.column('tgt_lang')[index]}>"] if tagged else []
+                self.phones.check(tag, "the language tag")
+                encoded.append([*map(self.phones.ids.get, tag), *self.phones.encode(str(text)), EOS])
+        phones = Lines.of(encoded)  # type: ignore[arg-type]
+
+        by_phone = {}
+        for name in ("duration", *self.contours):
+            if name in manifest.columns:
+                rows = (
+                    manifest.integers(name) if name == "duration" else self._vectors(manifest, manifest.columns[name])
+                )
+                for index in np.flatnonzero([len(row) for row in rows] != phones.sizes - 1 - tagged)[:1]:
+                    count = phones.sizes[index] - 1 - tagged
+                    raise UserError(f"{manifest.place(index)}: {len(rows[index])} values of {name} for {count} phones.")
+                by_phone[name] = Lines.of((np.pad(row, (int(tagged), 1)) for row in rows), rows[0].dtype.type)
+        return Rows(manifest, phones, by_phone, *self._speakers(manifest), seed, first)
+
+    def _vectors(self, manifest: Manifest, values: Sequence[Any], width: int | None = None) -> Any:
+        root = speech.find_root(manifest, values[0], self.config_yaml, TextToUnitConfig)
+        return speech.read_vectors(manifest, values, root, width)
+
+    def _speakers(self, manifest: Manifest) -> tuple[np.ndarray | None, np.ndarray | None]:
+        if self.speakers:
+            return manifest.indices_in(self.speakers, "speaker", "speakers"), None
+        if not self.speaker_width:
+            return None, None
+        kind = self.settings.speaker_embedding_type or ""
+        if "speaker_embed" in manifest.columns or manifest.path is None:
+            return self._vectors(manifest, manifest.column("speaker_embed"), self.speaker_width), None
+        if self.settings.random_speaker:
+            return None, speaker_pool(speech.find_root(manifest, kind, self.config_yaml, TextToUnitConfig) / kind)
+        return self._vectors(
+            manifest, [f"{kind}/{name}.npy" for name in manifest.columns["id"]], self.speaker_width
+        ), None
+
+
+@functools.lru_cache(1)
+def speaker_pool(folder: Path) -> np.ndarray:
+    vectors = [speech.read_vector(path, Path()) for path in sorted(folder.glob("*.npy"))]
+    if len({len(vector) for vector in vectors}) != 1:
+        raise UserError(f"{folder} must hold speaker vectors of one width, as .npy files.")
+    return np.array(vectors)
+
+
+class AlignedExamples:
+    """Rows with their units, each checked against its durations."""
+
+    def __init__(self, rows: Rows, units: int, limits: tuple[int, int], *, skip: bool):
+        manifest, targets = rows.manifest, rows.manifest.integers("unit")
+        for index, (durations, target) in enumerate(zip(manifest.integers("duration"), targets, strict=True)):
+            if durations.sum() != len(target):
+                raise UserError(
+                    f"{manifest.place(index)}: the durations add up to {durations.sum()}, for {len(target)} units."
+                )
+            if target.max(initial=0) >= units:
+                raise UserError(f"{manifest.place(index)}: unit {target.max()} is beyond the model's {units} units.")
+        self._rows, self._units = rows, Lines.of(targets)
+        faults = {
+            "there are no units": self._units.sizes < 1,
+            f"the phones are over max_source_positions, {limits[0]}": rows.phones.sizes > limits[0],
+            f"the units are over max_target_positions, {limits[1]}": self._units.sizes > limits[1],
+        }
+        self.selection = Selection(self._units.sizes, faults, manifest.place, skip=skip)
+        self._phone_widths = self.selection.widths(rows.phones.sizes)
+
+    def read(self, indices: np.ndarray, width: int, epoch: int) -> Arrays:
+        target = {"target": self._units.take(indices, width), "target_lengths": self._units.lengths(indices)}
+        return self._rows.read(indices, self._phone_widths[width], epoch) | target

@@ -1,0 +1,60 @@
+"""From text as people write it to a dictionary's symbols, and back."""
+
+import base64
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from unitjax.data.dictionary import Dictionary
+from unitjax.data.pairs import join_subwords
+from unitjax.data.speech_config import BpeTokenizer, PreTokenizer
+from unitjax.data.yaml_file import needed
+from unitjax.errors import UserError, optional
+
+_SPACE = "\u2581"
+
+
+def sentencepiece(model: bytes) -> Any:
+    processor = optional("sentencepiece", "text").SentencePieceProcessor()
+    try:
+        processor.LoadFromSerializedProto(model)
+    except RuntimeError:
+        raise UserError("The SentencePiece model is damaged, or is another kind of file.") from None
+    return processor
+
+
+def embedded_model(subwords: BpeTokenizer, folder: Path) -> str | None:
+    """The SentencePiece model, if there is one, as a checkpoint holds it."""
+    if subwords.bpe != "sentencepiece":
+        return None
+    if not subwords.sentencepiece_model:
+        raise UserError(f"The sentencepiece tokenizer in {folder} needs a sentencepiece_model.")
+    return base64.b64encode(
+        needed(folder, subwords.sentencepiece_model, "the SentencePiece model").read_bytes()
+    ).decode()
+
+
+class Tokenizer:
+    def __init__(self, words: PreTokenizer, subwords: BpeTokenizer, model: str | None):
+        self._words, self.subwords = words, subwords.bpe
+        self._pieces = sentencepiece(base64.b64decode(model)) if model else None
+        self._moses = None
+        if words.tokenizer == "moses":
+            moses = optional("sacremoses", "text")
+            self._moses = moses.MosesTokenizer(words.source_lang), moses.MosesDetokenizer(words.target_lang)
+
+    def split(self, text: str) -> list[str]:
+        if self._moses:
+            dashes, escape = not self._words.moses_no_dash_splits, not self._words.moses_no_escape
+            text = self._moses[0].tokenize(text, aggressive_dash_splits=dashes, escape=escape, return_str=True)
+        if self._pieces:
+            return self._pieces.encode(text, out_type=str)
+        return list(_SPACE.join(text.split())) if self.subwords == "characters" else text.split()
+
+    def encode(self, text: str, dictionary: Dictionary) -> np.ndarray:
+        return dictionary.encode(self.split(text))
+
+    def decode(self, ids: np.ndarray, dictionary: Dictionary) -> str:
+        text = join_subwords(dictionary.decode(ids), "sentencepiece" if self.subwords else None)
+        return self._moses[1].detokenize(text.split()) if self._moses else text

@@ -1,0 +1,184 @@
+"""Runs the compiled loops for an encoder-decoder, over any number of sources."""
+
+import dataclasses
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from tqdm.auto import tqdm
+
+from unitjax.data.collate import few_shapes, filled
+from unitjax.data.dictionary import UNK
+from unitjax.data.plan import Batch, round_up
+from unitjax.data.sequences import Sources
+from unitjax.decode import sampling
+from unitjax.decode.beam import beam_search
+from unitjax.decode.options import SearchOptions
+from unitjax.decode.rules import Rules
+from unitjax.decode.state import Prompts, blank_start
+from unitjax.errors import UserError
+from unitjax.models.cache import SLOT_BLOCK, SMALL_BLOCK
+from unitjax.runtime import overlapped
+from unitjax.sharding import AcrossRows, unstack
+
+log = logging.getLogger(__name__)
+
+_HYPOTHESES_AT_ONCE = {"cpu": 160}  # few enough that rows of one batch end at about the same step
+_ON_ACCELERATORS = 2048
+
+
+class Output(NamedTuple):
+    tokens: np.ndarray  # with the end symbol
+    token_scores: np.ndarray | None = None
+    score: float | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    """What the model decides about decoding."""
+
+    positions: int  # steps, the end symbol's included
+    subsampling: int
+    max_len_a: float
+    slots: int  # that fit in memory
+
+
+class SequenceDecoder:
+    def __init__(self, bind: Callable[..., Any], rules: Rules, mesh: Mesh, limits: Limits):
+        """`bind(weights, batch, temperature)` makes a model that has read the batch's sources."""
+        self._rules, self._mesh, self._limits = rules, mesh, limits
+
+        def begin(batch: Any, weights: Any, temperature: Any, hypotheses: int, slots: int) -> tuple[Any, Prompts, Any]:
+            model = bind(weights, batch, temperature)
+            prompts = Prompts(batch["given"], 0 * batch["total"], batch["total"], batch["shortest"])
+            return model, prompts, blank_start(prompts, hypotheses, model.empty_cache(slots), slots)
+
+        def search(batch: Any, weights: Any, rules: Rules, temperature: Any, beam: int, slots: int) -> Any:
+            model, prompts, start = begin(batch, weights, temperature, beam, slots)
+            return beam_search(model, prompts, rules, start)
+
+        def sample(batch: Any, weights: Any, rules: Rules, temperature: Any, draw: Any, top_k: Any, slots: int) -> Any:
+            (model, prompts, start), (seed, top_p) = begin(batch, weights, temperature, 1, slots), draw
+            key = jax.random.key(seed)
+            return sampling.sample(model, prompts, rules, start, key, batch["salts"], top_k=top_k, top_p=top_p, chunk=1)
+
+        self.search_batch = AcrossRows(search, mesh, static=("beam", "slots"))
+        self.sample_batch = AcrossRows(sample, mesh, static=("top_k", "slots"))
+
+    def __call__(
+        self,
+        weights: Any,
+        sources: Sources,
+        indices: np.ndarray,
+        prefixes: Mapping[int, np.ndarray],
+        options: SearchOptions,
+        first_draw: int = 0,
+    ) -> list[list[Output]]:
+        """For each index, its hypotheses best first, or its samples. `prefixes` [channel, step] are by source."""
+        jobs = np.repeat(indices, options.samples or 1)
+        outputs: list[list[Output]] = [[] for _ in jobs]
+        waiting, counts = np.arange(len(jobs)), Counter[str]()
+        with tqdm(total=len(jobs), unit="sequence", delay=5, disable=None, leave=False) as progress:
+            # Room for the longest output that is allowed would slow every step, and few rows ever need it.
+            for roomy in (False, True):
+                run = _Run(weights, sources, prefixes, options, jobs[waiting], first_draw + waiting, roomy)
+                for job, found in self._decode(run, counts):
+                    outputs[waiting[job]] = found
+                    progress.update()
+                waiting = np.flatnonzero([not found for found in outputs])
+        if len(waiting):
+            raise UserError(f"{sources.place(jobs[waiting[0]])}: the options leave no possible output.")
+        if counts["cut"] and not options.match_source_len:
+            log.warning("%d output(s) reached the length limit. max_len_a and max_len_b raise it.", counts["cut"])
+        each = options.samples or 1
+        return [[one for found in outputs[at : at + each] for one in found] for at in range(0, len(jobs), each)]
+
+    def _decode(self, run: "_Run", counts: Counter[str]) -> Iterator[tuple[int, list[Output]]]:
+        options, limits = run.options, self._limits
+        beam, (shortest, longest) = 1 if options.sampling else options.beam, self._length_limits(run)
+        rows = max(_HYPOTHESES_AT_ONCE.get(jax.default_backend(), _ON_ACCELERATORS) // beam, 1)
+        budget = options.max_tokens or limits.slots * limits.subsampling // (beam * (32 if run.roomy else 4))
+        unit = 16 * limits.subsampling
+        batches = few_shapes(run.sources.sizes[run.jobs], budget, self._mesh.size, unit, rows, by_length=True)
+        for batch, results in overlapped(
+            lambda batch: self._decode_batch(run, batch, beam, shortest, longest), batches
+        ):
+            for job, outputs in zip(batch.indices, results, strict=True):
+                if outputs:
+                    counts["cut"] += len(outputs[0].tokens) > longest[job] * len(self._rules.allowed)
+                    yield job, outputs
+
+    def _decode_batch(
+        self, run: "_Run", batch: Batch, beam: int, shortest: np.ndarray, longest: np.ndarray
+    ) -> list[list[Output]]:
+        """A row that ran out of room gives no outputs."""
+        options, members, rules = run.options, filled(batch), self._rules_for(run.options)
+        if run.roomy:
+            steps = round_up(longest[batch.indices].max() + 1, 16)
+            slots = steps * beam
+        else:
+            steps = 2 * batch.width // self._limits.subsampling
+            slots = steps * max((beam + 1) // 2, min(beam, 2))  # beams share most of their past
+        slots += -slots % (SLOT_BLOCK if slots > SLOT_BLOCK else SMALL_BLOCK)
+
+        arrays = run.sources.read(np.where(members < 0, -1, run.jobs[members]), batch.width, 0)
+        given = np.full((batch.rows, len(rules.allowed), steps), -1, np.int32)
+        for row, job in enumerate(batch.indices):
+            prefix = run.prefixes[run.jobs[job]][:, :steps]
+            given[row, :, : prefix.shape[1]], given[row, :, longest[job] :] = prefix, rules.end
+        total = np.where(members < 0, 0, np.minimum(longest[members] + 1, steps))
+        arrays |= {"given": given, "total": total, "shortest": shortest[members]}
+        shared = (run.weights, rules, options.temperature)
+        if not options.sampling:
+            found = unstack(self.search_batch(arrays, *shared, beam=beam, slots=slots), len(batch.indices))
+            return [self._ranked(row, options) for row in found]
+        arrays["salts"] = (run.draws[members, None, None] * 0x9E3779B1 + np.arange(steps)).astype(np.uint32)
+        frames = self.sample_batch(arrays, *shared, (options.seed, options.top_p), top_k=options.top_k, slots=slots)
+        return [self._sampled(row[0]) for row in frames[: len(batch.indices)]]
+
+    def _length_limits(self, run: "_Run") -> tuple[np.ndarray, np.ndarray]:
+        """The fewest and the most steps before the end symbol."""
+        options, sizes = run.options, run.sources.sizes[run.jobs].astype(np.int64)
+        forced = np.array([run.prefixes[job].shape[1] for job in run.jobs], np.int64)
+        ratio = self._limits.max_len_a if options.max_len_a is None else options.max_len_a
+        longest = sizes - 1 if options.match_source_len else (ratio * sizes + options.max_len_b).astype(np.int64)
+        longest = np.minimum(longest, self._limits.positions - 1)
+        if (forced > longest).any():
+            place = run.sources.place(run.jobs[(forced > longest).argmax()])
+            raise UserError(f"{place}: the prefix is longer than the output may be.")
+        return longest if options.match_source_len else np.minimum(options.min_len, longest), longest
+
+    def _rules_for(self, options: SearchOptions) -> Rules:
+        penalty = np.float32(options.unkpen) * (np.arange(self._rules.allowed.shape[1]) == UNK)
+        return dataclasses.replace(
+            self._rules, penalty=penalty if options.unkpen else None, no_repeat_ngram_size=options.no_repeat_ngram_size
+        )
+
+    def _sampled(self, frames: np.ndarray) -> list[Output]:
+        ends = np.flatnonzero(frames[0] == self._rules.end)
+        return [Output(frames.T.ravel()[: ends[0] * len(frames) + 1])] if len(ends) else []
+
+    def _ranked(self, found: Any, options: SearchOptions) -> list[Output]:
+        outputs = []
+        for index in np.flatnonzero(found.exists & found.complete):
+            tokens = self._sampled(found.frames[index])[0].tokens
+            scores = found.frame_scores[index].T.ravel()[: len(tokens)]
+            divisor = 1 if options.unnormalized else len(tokens) ** options.lenpen
+            outputs.append(Output(tokens, scores, float(scores.sum()) / divisor))
+        return sorted(outputs, key=lambda output: -(output.score or 0))
+
+
+class _Run(NamedTuple):
+    """One attempt at some jobs, each an index into the sources."""
+
+    weights: Any
+    sources: Sources
+    prefixes: Mapping[int, np.ndarray]
+    options: SearchOptions
+    jobs: np.ndarray
+    draws: np.ndarray
+    roomy: bool

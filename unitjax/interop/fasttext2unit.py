@@ -1,0 +1,56 @@
+"""SpeechLM's `fasttext2unit` checkpoints as our settings and weights."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from unitjax.errors import UserError
+from unitjax.interop.fairseq import FairseqCheckpoint
+from unitjax.models.fastspeech import ModelConfig
+
+EMBEDDING, OUTPUT = "encoder.embed_tokens.weight", "encoder.out_proj.weight"
+SPEAKER_TABLE, SPEAKER_MIX = "encoder.embed_speaker.weight", "encoder.spk_emb_proj.weight"
+_ADAPTOR = "encoder.var_adaptor"
+
+
+def read_config(checkpoint: FairseqCheckpoint) -> dict[str, dict[str, Any]]:
+    settings = checkpoint.settings
+    if settings.get("add_postnet"):
+        raise UserError(f"{checkpoint.path} has a postnet, which its loss never trained. It is not supported.")
+    model = {field.name: settings[field.name] for field in dataclasses.fields(ModelConfig) if field.name in settings}
+    model["use_energy"] = settings.get("use_energe", False)
+    # The original applies each limit to the other side.
+    model["max_source_positions"] = settings.get("max_target_positions", ModelConfig.max_source_positions)
+    model["max_target_positions"] = settings.get("max_source_positions", ModelConfig.max_target_positions)
+    loss = {name: settings[name] for name in ("label_smoothing", "dur_loss_weight") if name in settings}
+    return {"data": {"path": ""}, "model": model, "loss": loss}
+
+
+def read_params(checkpoint: FairseqCheckpoint, model: ModelConfig) -> dict[str, np.ndarray]:
+    take = checkpoint.take
+    params = {"embedding": take(EMBEDDING)} | checkpoint.linear("output", "encoder.out_proj")
+    for side, scale in (("encoder", "pos_emb_alpha"), ("decoder", "dec_pos_emb_alpha")):
+        params[f"{side}.position_scale"] = take(f"encoder.{scale}")
+        for index, theirs in enumerate(checkpoint.numbered(f"encoder.{side}_fft_layers")):
+            ours = f"{side}.layers.{index}"
+            params |= checkpoint.self_attention(ours, f"{theirs}.self_attn")
+            params |= checkpoint.norm(f"{ours}.self_norm", f"{theirs}.layer_norm")
+            params |= checkpoint.convolution(f"{ours}.feed_forward.expand", f"{theirs}.ffn.ffn.0")
+            params |= checkpoint.convolution(f"{ours}.feed_forward.contract", f"{theirs}.ffn.ffn.2")
+            params |= checkpoint.norm(f"{ours}.feed_forward_norm", f"{theirs}.ffn.layer_norm")
+    for name in ("duration", *model.contours):
+        ours, theirs = name if name == "duration" else f"contours.{name}", f"{_ADAPTOR}.{name}_predictor"
+        params |= checkpoint.linear(f"{ours}.output", f"{theirs}.proj")
+        for index in range(2):
+            params |= checkpoint.convolution(f"{ours}.convolutions.{index}", f"{theirs}.conv{index + 1}.0")
+            params |= checkpoint.norm(f"{ours}.norms.{index}", f"{theirs}.ln{index + 1}")
+        if name != "duration":
+            params[f"{ours}.embedding"] = take(f"{_ADAPTOR}.embed_{name}.weight")
+    if SPEAKER_MIX in checkpoint.weights:
+        params |= checkpoint.linear("speaker.mix", "encoder.spk_emb_proj")
+    if SPEAKER_TABLE in checkpoint.weights:
+        params["speaker.vectors"] = take(SPEAKER_TABLE)
+    checkpoint.discard(f"{_ADAPTOR}.")  # the original builds predictors that it does not use
+    checkpoint.check_all_taken()
+    return params

@@ -1,0 +1,103 @@
+"""A Conformer encoder (arXiv 2005.08100) with a CTC head. It has layer norm where the paper has batch norm.
+
+Axes: B rows, T input positions, R frames to a position, V labels and the blank.
+"""
+
+from typing import Annotated
+
+import jax
+import jax.numpy as jnp
+import pydantic
+from flax import nnx
+from jax import Array
+
+from unitjax.models.dropout import Noise, dropout, split
+from unitjax.models.layers import Attention, FeedForward, LayerCache, LayerSettings, Sight
+from unitjax.models.linear import Linear, masked, shifted, table
+from unitjax.models.norm import LayerNorm
+from unitjax.models.numerics import Numerics
+from unitjax.models.stack import Stack, StackSettings
+from unitjax.options import Count, Depth, Rate, options
+
+
+@options
+class ModelConfig:
+    encoder_layers: Depth = 6
+    """Conformer layers."""
+    encoder_embed_dim: Count = 192
+    """Width of the model."""
+    encoder_ffn_embed_dim: Count = 512
+    """Width of a layer's two feed-forward blocks."""
+    encoder_attention_heads: Count = 4
+    """Attention heads."""
+    depthwise_conv_kernel_size: Annotated[Count, pydantic.Field(le=255)] = 5
+    """Positions that a layer's convolution spans."""
+    repeat: Annotated[Count, pydantic.Field(le=16)] = 3
+    """CTC frames for each input position, so that a word can have more phones than letters."""
+    dropout: Rate = 0.1
+    """Dropout on the embeddings and on each block's output."""
+    attention_dropout: Rate = 0.0
+    """Dropout on attention, with one mask per head and key."""
+
+    def __post_init__(self) -> None:
+        if self.encoder_embed_dim % self.encoder_attention_heads:
+            raise ValueError("encoder_embed_dim must be a multiple of encoder_attention_heads.")
+
+
+class ConvolutionBlock(nnx.Module):
+    def __init__(self, width: int, kernel: int, numerics: Numerics, rngs: nnx.Rngs):
+        self.gate = Linear(width, 2 * width, numerics, rngs, gain=1.0)
+        self.taps = nnx.Param(jax.random.normal(rngs.params(), (kernel, width)) * kernel**-0.5)
+        self.norm = LayerNorm(width)
+        self.output = Linear(width, width, numerics, rngs)
+
+    def __call__(self, x: Array, lengths: Array | None) -> Array:
+        x, taps = masked(jax.nn.glu(self.gate(x)), lengths), self.taps[...]
+        mixed = sum((shifted(x, index - len(taps) // 2) * tap for index, tap in enumerate(taps)), jnp.zeros(()))
+        return self.output(jax.nn.silu(self.norm(mixed)))
+
+
+class ConformerLayer(nnx.Module):
+    def __init__(self, settings: LayerSettings, kernel: int, rngs: nnx.Rngs):
+        self.rate = settings.dropout
+        self.norms = nnx.List(LayerNorm(settings.width) for _ in range(5))
+        self.first, self.last = FeedForward(settings, rngs), FeedForward(settings, rngs)
+        self.attention = Attention(settings, rngs)
+        self.convolution = ConvolutionBlock(settings.width, kernel, settings.numerics, rngs)
+
+    def __call__(
+        self, x: Array, noise: Noise | None, cache: LayerCache, slots: None, sight: Sight
+    ) -> tuple[Array, LayerCache]:
+        norms, noises = iter(self.norms), iter(split(noise, 5))
+        x += dropout(0.5 * self.first(next(norms)(x), None), self.rate, next(noises))
+        normed = next(norms)(x)
+        x += dropout(self.attention(normed, normed, next(noises), lengths=sight.lengths)[0], self.rate, next(noises))
+        x += dropout(self.convolution(next(norms)(x), sight.lengths), self.rate, next(noises))
+        x += dropout(0.5 * self.last(next(norms)(x), None), self.rate, next(noises))
+        return next(norms)(x), cache
+
+
+class CtcConformer(Stack):
+    """Positions are repeated after the layers, each copy with its own output weights, which costs almost nothing."""
+
+    def __init__(self, config: ModelConfig, inputs: int, outputs: int, numerics: Numerics, rngs: nnx.Rngs):
+        width = config.encoder_embed_dim
+        layer = LayerSettings(
+            width=width,
+            heads=config.encoder_attention_heads,
+            hidden=config.encoder_ffn_embed_dim,
+            activation="swish",
+            dropout=config.dropout,
+            attention_dropout=config.attention_dropout,
+            activation_dropout=0.0,
+            numerics=numerics,
+        )
+        stack = StackSettings(width, config.encoder_layers, config.dropout, scale_input=True, positions="sinusoids")
+        super().__init__(stack, lambda _: ConformerLayer(layer, config.depthwise_conv_kernel_size, rngs), rngs)
+        self.embedding, self.outputs = table(inputs, width, rngs), outputs
+        self.head = Linear(width, config.repeat * outputs, numerics, rngs)
+
+    def __call__(self, tokens: Array, lengths: Array, noise: Noise | None = None) -> Array:
+        """Tokens [B, T] to logits [B, T * R, V]."""
+        states, _ = self.states(self.embedding[...][tokens[:, None]], noise, Sight(lengths))
+        return self.head(states[-1]).reshape(len(tokens), -1, self.outputs)

@@ -1,0 +1,179 @@
+"""Transformers from tokens or speech to tokens, with auxiliary heads on their inner layers.
+
+Axes: B rows, S source positions, T decoder steps, C tokens to a step, D width, V vocabulary.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from unitjax.data.dictionary import EOS, PAD
+from unitjax.decode.state import Prediction
+from unitjax.models.cache import Slots
+from unitjax.models.dropout import Noise, split
+from unitjax.models.layers import LayerCache, Sight, TransformerLayer
+from unitjax.models.linear import Convolution, Linear, table
+from unitjax.models.numerics import Numerics, project
+from unitjax.models.speaker import SpeakerMixer, Speakers
+from unitjax.models.stack import Stack
+from unitjax.models.transformer_config import DecoderConfig, SpeechModelConfig, TextModelConfig
+
+Batch = Mapping[str, Array]
+
+
+class Encoded(NamedTuple):
+    output: Array  # [B, 1, S, D]
+    lengths: Array
+    layers: list[Array]  # each layer's output, before the final norm
+
+
+class TokenEncoder(Stack):
+    def __init__(self, config: TextModelConfig, vocabulary: int, numerics: Numerics, rngs: nnx.Rngs):
+        layer = config.layer("encoder", numerics)
+        super().__init__(config.stack("encoder"), lambda _: TransformerLayer(layer, rngs), rngs)
+        self.embedding = None if config.share_all_embeddings else table(vocabulary, layer.width, rngs)
+
+    def __call__(self, batch: Batch, noise: Noise | None, target_embedding: Array) -> Encoded:
+        """The source [B, S] is padded on the left. Attention kernels want the padding last."""
+        source, lengths = batch["source"], batch["source_lengths"]
+        tokens = jnp.take_along_axis(source, (jnp.arange(source.shape[1]) - lengths[:, None]) % source.shape[1], 1)
+        embedding = target_embedding if self.embedding is None else self.embedding[...]
+        states, _ = self.states(embedding[tokens[:, None]], noise, Sight(lengths))
+        return Encoded(self.finish(states[-1]), lengths, states[1:])
+
+
+class SpeechEncoder(Stack):
+    def __init__(
+        self, config: SpeechModelConfig, features: int, speakers: Speakers | None, numerics: Numerics, rngs: nnx.Rngs
+    ):
+        layer, kernels = config.layer("encoder", numerics), config.conv_kernel_sizes
+        super().__init__(config.stack("encoder", tokens=False), lambda _: TransformerLayer(layer, rngs), rngs)
+        widths = [features, *[config.conv_channels // 2] * (len(kernels) - 1), layer.width]
+        self.subsampler = nnx.List(
+            Convolution(inputs, 2 * outputs, kernel, numerics, rngs, stride=2, gain=1 / 3)
+            for (inputs, outputs), kernel in zip(itertools.pairwise(widths), kernels, strict=True)
+        )
+        self.speaker = SpeakerMixer(layer.width, speakers, numerics, rngs) if speakers else None
+
+    def __call__(self, batch: Batch, noise: Noise | None, target_embedding: Array) -> Encoded:
+        """The source [B, S, feature] is padded on the right."""
+        x, lengths = batch["source"][:, None], batch["source_lengths"]
+        for convolution in self.subsampler:
+            x, lengths = jax.nn.glu(convolution(x, lengths)), -(-lengths // 2)
+        states, _ = self.states(x, noise, Sight(lengths))
+        output = self.finish(states[-1])
+        return Encoded(output if self.speaker is None else self.speaker(output, batch["speaker"]), lengths, states[1:])
+
+
+class TokenDecoder(Stack):
+    def __init__(
+        self,
+        config: DecoderConfig,
+        vocabulary: int,
+        source_width: int,
+        numerics: Numerics,
+        rngs: nnx.Rngs,
+        per_step: int = 1,
+    ):
+        layer, width = config.layer("decoder", numerics), config.decoder_embed_dim
+        super().__init__(
+            config.stack("decoder"), lambda _: TransformerLayer(layer, rngs, source_width=source_width), rngs
+        )
+        self.numerics = numerics
+        self.embedding = table(vocabulary, width, rngs)
+        tied = config.share_decoder_input_output_embed or getattr(config, "share_all_embeddings", False)
+        self.output_table = None if tied else table(vocabulary, width, rngs)
+        self.join = Linear(per_step * width, width, numerics, rngs, gain=1.0, bias=False) if per_step > 1 else None
+        self.fork = Linear(width, per_step * width, numerics, rngs, gain=1.0, bias=False) if per_step > 1 else None
+
+    def __call__(
+        self, tokens: Array, noise: Noise | None, sight: Sight, temperature: Any = None, **place: Any
+    ) -> tuple[Array, list[Array], list[LayerCache]]:
+        """Tokens [B, C, T] to logits [B, C, T, V], the embeddings and each layer's output, and the new cache."""
+        rows, per_step, steps = tokens.shape
+        x = self.embedding[...][tokens]
+        x = x if self.join is None else self.join(x.swapaxes(1, 2).reshape(rows, 1, steps, -1))
+        states, cache = self.states(x, noise, sight, **place)
+        x = self.finish(states[-1])
+        x = x if self.fork is None else self.fork(x).reshape(rows, steps, per_step, -1).swapaxes(1, 2)
+        x = x if temperature is None else x / temperature  # far smaller than the logits
+        weights = self.embedding if self.output_table is None else self.output_table
+        return project(x.astype(self.numerics.dtype), weights[...], self.numerics), states, cache
+
+
+@dataclasses.dataclass(frozen=True)
+class Head:
+    """An auxiliary task's model: a transformer decoder, or without one a linear map for CTC."""
+
+    name: str
+    vocabulary: int
+    on_decoder: bool
+    layer: int  # an index into the encoder's layers, or into the decoder's embeddings and layers
+    decoder: DecoderConfig | None
+
+
+class EncoderDecoder(nnx.Module):
+    def __init__(
+        self, encoder: TokenEncoder | SpeechEncoder, decoder: TokenDecoder, heads: tuple[Head, ...], rngs: nnx.Rngs
+    ):
+        def build(head: Head) -> nnx.Module:
+            width = (decoder if head.on_decoder else encoder).settings.width
+            if head.decoder is None:
+                return Linear(width, head.vocabulary, decoder.numerics, rngs)
+            return TokenDecoder(head.decoder, head.vocabulary, width, decoder.numerics, rngs)
+
+        self.encoder, self.decoder, self.heads = encoder, decoder, heads
+        self.auxiliary: nnx.List[Any] = nnx.List(map(build, heads))
+
+    def encode(self, batch: Batch, noise: Noise | None = None) -> Encoded:
+        return self.encoder(batch, noise, self.decoder.embedding[...])
+
+    def __call__(self, batch: Batch, noise: Noise | None = None) -> tuple[Array, dict[str, tuple[Array, Array]]]:
+        """Logits [B, C, T, V]; and for each head whose targets are there, its logits and the lengths that it read."""
+        encoder_noise, decoder_noise, *noises = split(noise, 2 + len(self.heads))
+        encoded = self.encode(batch, encoder_noise)
+        logits, states, _ = self.decoder(batch["previous"], decoder_noise, Sight(None, encoded.output, encoded.lengths))
+        auxiliary = {}
+        for head, module, own_noise in zip(self.heads, self.auxiliary, noises, strict=True):
+            if f"{head.name}.target" not in batch:
+                continue
+            x = (states if head.on_decoder else encoded.layers)[head.layer]
+            lengths = (batch["target"][:, 0] != PAD).sum(1) if head.on_decoder else encoded.lengths
+            if head.decoder is None:
+                auxiliary[head.name] = module(x), lengths
+            else:
+                previous = batch[f"{head.name}.previous"]
+                auxiliary[head.name] = module(previous, own_noise, Sight(None, x, lengths))[0], lengths
+        return logits, auxiliary
+
+
+class Stepper:
+    """A model that has read its sources, as the decoding loops see it.
+
+    A row's "start" and "end" in the batch, such as language tags, stand in for the end-of-sentence symbol.
+    """
+
+    def __init__(self, model: EncoderDecoder, batch: Batch, temperature: Array):
+        self._decoder, self._encoded = model.decoder, model.encode(batch)
+        self._start, self._end, self._temperature = batch.get("start"), batch.get("end"), temperature
+
+    def empty_cache(self, slots: int) -> list[LayerCache]:
+        return self._decoder.empty_cache(len(self._encoded.lengths), 1, slots, self._encoded.output)
+
+    def step(self, tokens: Array, positions: Array, cache: Any, write: Array, visible: Array) -> tuple[Prediction, Any]:
+        if self._start is not None:
+            tokens = jnp.where(positions[:, None] == 0, self._start[:, None, None], tokens)
+        sight = Sight(memory_lengths=self._encoded.lengths)
+        logits, _, cache = self._decoder(
+            tokens, None, sight, self._temperature, positions=positions, cache=cache, slots=Slots(write, visible)
+        )
+        log_probs = jax.nn.log_softmax(logits)
+        if self._end is not None:
+            log_probs = log_probs.at[..., EOS].set(log_probs[jnp.arange(len(tokens)), :, :, self._end])
+        return Prediction(log_probs, None), cache

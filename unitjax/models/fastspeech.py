@@ -1,0 +1,175 @@
+"""FastSpeech 2 (arXiv 2006.04558) with units for frames, as in SpeechLM (arXiv 2209.15329).
+
+Axes: B rows, P phones, T frames, D width, V units.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from unitjax.models.dropout import Noise, dropout, split
+from unitjax.models.layers import LayerSettings, Sight, TransformerLayer
+from unitjax.models.linear import Convolution, Linear, table
+from unitjax.models.norm import LayerNorm
+from unitjax.models.numerics import Numerics
+from unitjax.models.speaker import SpeakerMixer, Speakers
+from unitjax.models.stack import Stack, StackSettings, sinusoids
+from unitjax.options import Count, Depth, Rate, options
+
+
+@options
+class ModelConfig:
+    encoder_layers: Depth = 4
+    """Layers over phones."""
+    decoder_layers: Depth = 4
+    """Layers over frames."""
+    encoder_embed_dim: Count = 256
+    """Width of the whole model."""
+    encoder_attention_heads: Count = 2
+    """Attention heads over phones."""
+    decoder_attention_heads: Count = 2
+    """Attention heads over frames."""
+    fft_hidden_dim: Count = 1024
+    """Width between a layer's two convolutions."""
+    fft_kernel_size: Count = 9
+    """Positions that each of them spans."""
+    var_pred_hidden_dim: Count = 256
+    """Width of the predictors of duration, pitch and energy."""
+    var_pred_kernel_size: Count = 3
+    """Phones that their convolutions span."""
+    var_pred_n_bins: Count = 256
+    """Steps that pitch and energy are rounded to."""
+    use_pitch: bool = False
+    """Predict pitch, from the manifest's pitch column."""
+    use_energy: bool = False
+    """Predict energy, from the manifest's energy column."""
+    speaker_embed_dim: Count = 256
+    """Width of the learned vectors of a speaker set."""
+    dropout: Rate = 0.2
+    """Dropout on the embeddings and after each layer's convolutions."""
+    attention_dropout: Rate = 0.0
+    """Dropout on attention, with one mask per head and key."""
+    var_pred_dropout: Rate = 0.5
+    """Dropout in the predictors."""
+    max_source_positions: Count = 1024
+    """The most phones in a training example."""
+    max_target_positions: Count = 4096
+    """The most frames in a training example."""
+
+    def __post_init__(self) -> None:
+        if (
+            self.encoder_embed_dim % self.encoder_attention_heads
+            or self.encoder_embed_dim % self.decoder_attention_heads
+        ):
+            raise ValueError("encoder_embed_dim must be a multiple of the numbers of attention heads.")
+        if not self.fft_kernel_size % 2 or not self.var_pred_kernel_size % 2:
+            raise ValueError("fft_kernel_size and var_pred_kernel_size must be odd.")
+
+    @property
+    def contours(self) -> list[str]:
+        return [name for name, used in (("pitch", self.use_pitch), ("energy", self.use_energy)) if used]
+
+
+class Sizes(NamedTuple):
+    """What the data decides about the model."""
+
+    phones: int
+    outputs: int
+    speakers: Speakers | None
+    ranges: Mapping[str, tuple[float, float]]  # of pitch and of energy
+
+
+class Predictor(nnx.Module):
+    """One number for each phone."""
+
+    def __init__(self, config: ModelConfig, numerics: Numerics, rngs: nnx.Rngs):
+        width, kernel, self.rate = config.var_pred_hidden_dim, config.var_pred_kernel_size, config.var_pred_dropout
+        inputs = (config.encoder_embed_dim, width)
+        self.convolutions = nnx.List(Convolution(size, width, kernel, numerics, rngs) for size in inputs)
+        self.norms = nnx.List(LayerNorm(width) for _ in inputs)
+        self.output = Linear(width, 1, Numerics(platform=numerics.platform), rngs)  # durations need float32
+
+    def __call__(self, x: Array, lengths: Array, noise: Noise | None) -> Array:
+        for convolution, norm, own_noise in zip(self.convolutions, self.norms, split(noise, 2), strict=True):
+            x = dropout(norm(jax.nn.relu(convolution(x, lengths))), self.rate, own_noise)
+        return self.output(x)[:, 0, :, 0]
+
+
+class Contour(Predictor):
+    """Pitch or energy: a predictor, and an embedding of the value."""
+
+    def __init__(self, config: ModelConfig, span: tuple[float, float], numerics: Numerics, rngs: nnx.Rngs):
+        super().__init__(config, numerics, rngs)
+        self.span, self.embedding = span, table(config.var_pred_n_bins, config.encoder_embed_dim, rngs)
+
+    def embed(self, values: Array) -> Array:
+        bounds = np.linspace(*self.span, self.embedding.shape[0] - 1, dtype=np.float32)
+        return self.embedding[...][jnp.searchsorted(bounds, values, method="compare_all")][:, None]
+
+
+class Blocks(Stack):
+    def __init__(self, config: ModelConfig, depth: int, heads: int, rate: float, numerics: Numerics, rngs: nnx.Rngs):
+        layer = LayerSettings(
+            width=config.encoder_embed_dim,
+            heads=heads,
+            hidden=config.fft_hidden_dim,
+            activation="relu",
+            dropout=config.dropout,
+            attention_dropout=config.attention_dropout,
+            activation_dropout=0.0,
+            numerics=numerics,
+            norm_first=False,
+            kernel=config.fft_kernel_size,
+            drop_attention_output=False,
+        )
+        super().__init__(StackSettings(layer.width, depth, rate), lambda _: TransformerLayer(layer, rngs), rngs)
+        self.position_scale = nnx.Param(jnp.ones(1))
+
+    def __call__(self, x: Array, lengths: Array, noise: Noise | None) -> Array:
+        x += self.position_scale[...] * sinusoids(jnp.arange(x.shape[2]), x.shape[3])
+        return self.states(x, noise, Sight(lengths))[0][-1]
+
+
+class FastSpeech(nnx.Module):
+    def __init__(self, config: ModelConfig, sizes: Sizes, numerics: Numerics, rngs: nnx.Rngs):
+        width, self.names = config.encoder_embed_dim, tuple(config.contours)
+        self.embedding = table(sizes.phones, width, rngs)
+        self.encoder = Blocks(
+            config, config.encoder_layers, config.encoder_attention_heads, config.dropout, numerics, rngs
+        )
+        self.speaker = SpeakerMixer(width, sizes.speakers, numerics, rngs) if sizes.speakers else None
+        self.duration = Predictor(config, numerics, rngs)
+        self.contours = nnx.Dict({name: Contour(config, sizes.ranges[name], numerics, rngs) for name in self.names})
+        self.decoder = Blocks(config, config.decoder_layers, config.decoder_attention_heads, 0.0, numerics, rngs)
+        self.output = Linear(width, sizes.outputs, numerics, rngs)
+
+    def encode(
+        self, batch: Mapping[str, Array], noise: Noise | None = None, factors: Mapping[str, Array] | None = None
+    ) -> tuple[Array, dict[str, Array]]:
+        """States [B, 1, P, D], and the predictions [B, P]: log(1 + duration), pitch and energy.
+
+        The batch's own pitch and energy take the place of the predicted ones.
+        """
+        lengths, noises = batch["source_lengths"], iter(split(noise, 4))
+        x = self.encoder(self.embedding[...][batch["source"][:, None]], lengths, next(noises))
+        x = x if self.speaker is None else self.speaker(x, batch["speaker"])
+        predicted = {"duration": self.duration(x, lengths, next(noises))}
+        for name in self.names:
+            predicted[name] = self.contours[name](x, lengths, next(noises))
+            x += self.contours[name].embed(batch.get(name, predicted[name]) * (factors[name] if factors else 1))
+        return x, predicted
+
+    def decode(self, x: Array, lengths: Array, noise: Noise | None = None) -> Array:
+        """States [B, 1, T, D] to logits [B, T, V]."""
+        return self.output(self.decoder(x, lengths, noise))[:, 0]
+
+
+def regulate(x: Array, durations: Array, frames: int) -> Array:
+    """Repeats each phone's state for its duration. The caller must leave `frames` enough for them all."""
+    owners = (durations.cumsum(1)[:, None] <= jnp.arange(frames)[:, None]).sum(-1)
+    return jax.vmap(lambda row, own: row[:, own])(x, owners.clip(max=x.shape[2] - 1))

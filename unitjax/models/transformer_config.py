@@ -1,0 +1,141 @@
+"""The options of the encoder-decoder models, under fairseq's names."""
+
+from typing import Annotated, Any, Literal, Self, get_args
+
+import pydantic
+
+from unitjax.models.layers import Activation, LayerSettings
+from unitjax.models.numerics import Numerics
+from unitjax.models.stack import StackSettings, position_setting
+from unitjax.options import Count, Depth, Rate, options
+
+Side = Literal["encoder", "decoder"]
+
+
+@options
+class DecoderConfig:
+    decoder_layers: Depth = 6
+    """Layers of the decoder."""
+    decoder_embed_dim: Count = 512
+    """Width of the decoder."""
+    decoder_ffn_embed_dim: Count = 2048
+    """Width of its feed-forward blocks."""
+    decoder_attention_heads: Count = 8
+    """Its attention heads."""
+    decoder_normalize_before: bool = True
+    """Normalise before each of its blocks, and once at the end, instead of after each."""
+    decoder_learned_pos: bool = False
+    """Learn its position embeddings instead of using sinusoids."""
+    activation_fn: Activation = "relu"
+    """Activation of the feed-forward blocks."""
+    dropout: Rate = 0.1
+    """Dropout on the embeddings and on each block's output."""
+    attention_dropout: Rate = 0.0
+    """Dropout on attention, with one mask per head and key."""
+    activation_dropout: Rate = 0.0
+    """Dropout inside the feed-forward blocks."""
+    share_decoder_input_output_embed: bool = False
+    """Use the target embeddings as the output layer."""
+    no_token_positional_embeddings: bool = False
+    """Add no position embeddings to tokens."""
+    layernorm_embedding: bool = False
+    """Normalise the embeddings of tokens."""
+    no_scale_embedding: bool = False
+    """Do not multiply the embeddings by the square root of the width."""
+    max_target_positions: Count = 1024
+    """The longest target, with its end symbol."""
+
+    def __post_init__(self) -> None:
+        for side in ("encoder", "decoder"):
+            if getattr(self, f"{side}_embed_dim", 0) % getattr(self, f"{side}_attention_heads", 1):
+                raise ValueError(f"{side}_embed_dim must be a multiple of {side}_attention_heads.")
+            if self.no_token_positional_embeddings and getattr(self, f"{side}_learned_pos", False):
+                raise ValueError(f"{side}_learned_pos and no_token_positional_embeddings exclude each other.")
+
+    def layer(self, side: Side, numerics: Numerics) -> LayerSettings:
+        return LayerSettings(
+            width=getattr(self, f"{side}_embed_dim"),
+            heads=getattr(self, f"{side}_attention_heads"),
+            hidden=getattr(self, f"{side}_ffn_embed_dim"),
+            activation=self.activation_fn,
+            dropout=self.dropout,
+            attention_dropout=self.attention_dropout,
+            activation_dropout=self.activation_dropout,
+            numerics=numerics,
+            norm_first=getattr(self, f"{side}_normalize_before"),
+        )
+
+    def stack(self, side: Side, *, tokens: bool = True) -> StackSettings:
+        limit = getattr(self, "max_source_positions" if side == "encoder" else "max_target_positions")
+        learned = getattr(self, f"{side}_learned_pos", False)
+        return StackSettings(
+            width=getattr(self, f"{side}_embed_dim"),
+            depth=getattr(self, f"{side}_layers"),
+            dropout=self.dropout,
+            scale_input=not self.no_scale_embedding,
+            positions=position_setting(learned, tokens and self.no_token_positional_embeddings, limit),
+            input_norm=tokens and self.layernorm_embedding,
+            final_norm=getattr(self, f"{side}_normalize_before"),
+        )
+
+
+@options
+class TransformerConfig(DecoderConfig):
+    encoder_layers: Depth = 6
+    """Layers of the encoder."""
+    encoder_embed_dim: Count = 512
+    """Width of the encoder."""
+    encoder_ffn_embed_dim: Count = 2048
+    """Width of its feed-forward blocks."""
+    encoder_attention_heads: Count = 8
+    """Its attention heads."""
+    encoder_normalize_before: bool = True
+    """Normalise before each of its blocks, and once at the end, instead of after each."""
+    max_source_positions: Count = 1024
+    """The longest source, with its end symbol."""
+
+    @classmethod
+    def sized(cls, *, layers: int, width: int, hidden: int, heads: int, **others: Any) -> Self:
+        """With the same sizes in the encoder and the decoder, unless `others` says otherwise."""
+        sizes = {"layers": layers, "embed_dim": width, "ffn_embed_dim": hidden, "attention_heads": heads}
+        return cls(**{f"{side}_{name}": size for side in get_args(Side) for name, size in sizes.items()} | others)
+
+
+@options
+class TextModelConfig(TransformerConfig):
+    encoder_learned_pos: bool = False
+    """Learn the encoder's position embeddings instead of using sinusoids."""
+    share_all_embeddings: bool = False
+    """Use one dictionary and one table for the source, the target and the output layer."""
+
+    def __post_init__(self) -> None:
+        TransformerConfig.__post_init__(self)
+        if self.share_all_embeddings and self.encoder_embed_dim != self.decoder_embed_dim:
+            raise ValueError("share_all_embeddings needs encoder_embed_dim and decoder_embed_dim to be equal.")
+
+
+@options
+class SpeechModelConfig(TransformerConfig):
+    max_source_positions: Count = 6000
+    """The longest source, in frames before subsampling."""
+    conv_kernel_sizes: Annotated[tuple[Count, ...], pydantic.Field(min_length=1, max_length=12)] = (5, 5)
+    """The subsampler's convolutions; each halves the frame rate."""
+    conv_channels: Count = 1024
+    """Width between them, before the gate halves it."""
+    speaker_embed_dim: Count | None = None
+    """Give the decoder the speaker: a learned vector of this width for each name in the speaker set."""
+
+    def __post_init__(self) -> None:
+        TransformerConfig.__post_init__(self)
+        if self.conv_channels % 2 or not all(size % 2 for size in self.conv_kernel_sizes):
+            raise ValueError("conv_channels must be even, and conv_kernel_sizes odd.")
+
+    @property
+    def subsampling(self) -> int:
+        return 2 ** len(self.conv_kernel_sizes)
+
+
+@options
+class UnitModelConfig(SpeechModelConfig):
+    n_frames_per_step: Annotated[Count, pydantic.Field(le=16)] = 1
+    """Units that the decoder reads and predicts in one step."""

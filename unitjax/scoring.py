@@ -1,0 +1,28 @@
+"""Scores of whole outputs against their references."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rapidfuzz.distance import Levenshtein
+
+from unitjax.errors import UserError, suggestion
+
+
+def bleu(outputs: Sequence[str], references: Sequence[str], tokenizer: str) -> dict[str, Any]:
+    from sacrebleu.metrics import BLEU  # slow to import
+
+    offline = ("none", "13a", "intl", "zh", "char")
+    if tokenizer not in offline:
+        raise UserError(f"sacrebleu_tokenizer cannot be {tokenizer!r}. {suggestion(tokenizer, offline)}")
+    metric = BLEU(tokenize=tokenizer, force=True)
+    return {"bleu": metric.corpus_score(outputs, [references]).score, "bleu_signature": str(metric.get_signature())}
+
+
+def error_rates(outputs: Iterable[Sequence[str]], references: Iterable[Sequence[Sequence[str]]]) -> tuple[float, float]:
+    """Percentages of edits among the references' symbols, and of outputs with any. Each meets its closest reference."""
+    closest = [
+        min(((Levenshtein.distance(output, one), len(one)) for one in choices), key=lambda pair: pair[0])
+        for output, choices in zip(outputs, references, strict=True)
+    ]
+    edits, lengths = zip(*closest, strict=True)
+    return 100 * sum(edits) / max(sum(lengths), 1), 100 * sum(map(bool, edits)) / len(edits)

@@ -1,0 +1,131 @@
+"""From sentences as people write them to units: a lexicon, a G2P model for other words, and a text-to-unit model."""
+
+import logging
+import os
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from unitjax import tasks
+from unitjax.command_options import ChainOptions, Prosody
+from unitjax.data.lexicon import read_entries
+from unitjax.data.text_to_unit import speaker_pool
+from unitjax.errors import UserError
+from unitjax.files import in_groups
+from unitjax.options import changed_values
+
+log = logging.getLogger(__name__)
+
+_SENTENCES_AT_ONCE = 1024
+_PUNCTUATION = re.compile(r"^[\W_]+|[\W_]+$")
+_JOINER = re.compile(r"[^\w']+")
+
+
+def text_to_units(
+    sentences: Iterable[str], model: Any, lexicon: str | os.PathLike[str] | None = None, g2p: Any = None, **options: Any
+) -> Iterator[str]:
+    """A line of units for each sentence, as they are read. The options are those of `ChainOptions`.
+
+    `model` and `g2p` are loaded models or their checkpoints.
+    """
+    if isinstance(sentences, str):
+        raise UserError("Pass a list of sentences, also for a single one.")
+    return Chain(model, lexicon, g2p, ChainOptions(**options))(sentences, "Sentence")
+
+
+class Chain:
+    def __init__(self, model: Any, lexicon: str | os.PathLike[str] | None, g2p: Any, options: ChainOptions):
+        if not (lexicon or g2p):
+            raise UserError("Give a lexicon, a g2p model or both.")
+        self._model, self._g2p, self._options = _loaded(model, "text_to_unit"), g2p and _loaded(g2p, "g2p"), options
+        self._prosody = {name: value for name, value in changed_values(options).items() if hasattr(Prosody, name)}
+        entries = read_entries(Path(lexicon)) if lexicon else []
+        self._lexicon = {_key(entry.graphemes): self._phones(entry.phonemes) for entry in reversed(entries)}
+
+        reader = self._model.reader(options)
+        hint = "" if options.strip_stress else " (strip_stress takes digits off)"
+        reader.phones.check({x for phones in self._lexicon.values() for x in phones.split()}, f"{lexicon}{hint}")
+        if self._g2p:
+            reader.phones.check(self._phones(" ".join(self._g2p.task.phonemes.labels)).split(), f"The g2p model{hint}")
+        if options.sil_prob or options.surround:
+            reader.phones.check([options.silence], "silence")
+        if bool(reader.speakers or reader.speaker_width) != bool(options.speaker):
+            raise UserError("speaker must be given if the model has speakers, and only then.")
+        if reader.settings.prepend_tgt_lang_tag != bool(options.target_lang):
+            raise UserError("target_lang must be given if the model has language tags, and only then.")
+        self._speaker_key = "speaker" if reader.speakers else "speaker_embed"
+
+    def __call__(self, sentences: Iterable[str], origin: str) -> Iterator[str]:
+        options, skipped = self._options, 0
+        for first, group in in_groups(sentences, _SENTENCES_AT_ONCE):
+            words = list(map(self._words, group))
+            guessed = self._guess({word for own in words for word in own} - self._lexicon.keys())
+            rows = {}
+            for number, own in enumerate(words, first + 1):
+                phones = [self._lexicon.get(word) or guessed.get(word) for word in own]
+                if not all(phones) and not options.skip_unknown:
+                    word = next(word for word, found in zip(own, phones, strict=True) if not found)
+                    raise UserError(
+                        f"{origin} {number}: there is no pronunciation for {word[:40]!r}. "
+                        "Spell it out, add it to the lexicon, or set skip_unknown."
+                    )
+                skipped += not all(phones)
+                if phones and all(phones):
+                    rows[number] = self._row(phones, np.random.default_rng([options.seed, number]))
+            spoken = dict(zip(rows, self._model.generate(list(rows.values()), **self._prosody), strict=True))
+            yield from (spoken[first + n].unit if first + n in spoken else "" for n in range(1, len(group) + 1))
+        if skipped:
+            log.warning("%d sentence(s) have a word with no pronunciation; their lines are empty.", skipped)
+
+    def _words(self, sentence: str) -> list[str]:
+        """Punctuation goes, and compounds are split, unless the lexicon has the word as it is written."""
+        words = []
+        for token in _key(sentence).split():
+            bare = _PUNCTUATION.sub("", token)
+            known = next((form for form in (token, bare) if form in self._lexicon), None) if bare else None
+            words += [known] if known else filter(None, _JOINER.split(bare))
+        return words
+
+    def _guess(self, words: set[str]) -> dict[str, str]:
+        """The G2P model's pronunciations, of the words that it can spell."""
+        if not self._g2p:
+            return {}
+        graphemes, limit = self._g2p.task.graphemes, self._g2p.config.data.max_source_len
+        spelled = [
+            word for word in sorted(words) if not graphemes.unknown(word) and len(graphemes.encode(word)) <= limit
+        ]
+        separator = " " if self._g2p.task.phonemes.kind == "char" else ""
+        return {
+            word: self._phones(separator.join(x)) for word, x in zip(spelled, self._g2p.generate(spelled), strict=True)
+        }
+
+    def _phones(self, text: str) -> str:
+        return re.sub(r"(?<=[^\s0-9])[0-9](?!\S)", "", text) if self._options.strip_stress else text
+
+    def _row(self, words: list[Any], random: np.random.Generator) -> dict[str, Any]:
+        options = self._options
+        pauses = [*(random.random(len(words) - 1) < options.sil_prob), options.surround]
+        phones = [f"{word} {options.silence}" if pause else word for word, pause in zip(words, pauses, strict=True)]
+        row: dict[str, Any] = {"tgt_text": " ".join([options.silence] * options.surround + phones)}
+        if options.target_lang:
+            row["tgt_lang"] = options.target_lang
+        if options.speaker and self._speaker_key == "speaker_embed" and Path(options.speaker).is_dir():
+            row["speaker_embed"] = random.choice(speaker_pool(Path(options.speaker)))
+        elif options.speaker:
+            row[self._speaker_key] = options.speaker
+        return row
+
+
+def _key(text: str) -> str:
+    return unicodedata.normalize("NFC", text).replace("\u2019", "'").lower()
+
+
+def _loaded(model: Any, task: str) -> Any:
+    loaded = tasks.load(model) if isinstance(model, str | os.PathLike) else model
+    if loaded.config.task != task:
+        raise UserError(f"{model} is a {loaded.config.task} model, where a {task} model is needed.")
+    return loaded

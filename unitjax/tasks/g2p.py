@@ -1,0 +1,205 @@
+"""Grapheme to phoneme, with CTC."""
+
+import dataclasses
+import functools
+import heapq
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from unitjax import runtime, scoring
+from unitjax.command_options import PhonemeGeneration, PhonemeSearch
+from unitjax.data import lexicon
+from unitjax.data.collate import few_shapes, filled
+from unitjax.data.g2p import CtcExamples, DataConfig, Graphemes, Phonemes, find_alphabets
+from unitjax.data.lines import Lines
+from unitjax.data.pipeline import Source
+from unitjax.data.plan import Batch, Order
+from unitjax.data.records import read_records
+from unitjax.decode.ctc import NO_LABEL, prefix_search
+from unitjax.errors import UserError
+from unitjax.files import in_groups, json_line, read_lines
+from unitjax.models.conformer import CtcConformer, ModelConfig
+from unitjax.models.dropout import Noise
+from unitjax.models.losses import ctc, ctc_errors, emissions
+from unitjax.models.numerics import Numerics
+from unitjax.models.parameters import Blueprint, Params
+from unitjax.options import options
+from unitjax.sharding import AcrossRows
+from unitjax.tasks.base import Assets, RowTask, TrainedModel, as_list
+from unitjax.training.checkpoints import Checkpoint
+from unitjax.training.loop import TrainConfig
+from unitjax.training.optimizer import OptimizerConfig
+from unitjax.training.step import Stats
+
+log = logging.getLogger(__name__)
+
+
+@options
+class Config:
+    task: ClassVar[str] = "g2p"
+
+    data: DataConfig = dataclasses.field(default_factory=DataConfig)
+    model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
+    optimizer: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)
+    train: TrainConfig = dataclasses.field(default_factory=TrainConfig)
+
+
+class Pronunciation(NamedTuple):
+    phonemes: str
+    score: float  # a log-probability: of the best path or, in a beam search, of all paths that were found
+
+
+class PhonemeModel(TrainedModel):
+    """Pronounces words or sentences."""
+
+    task: "GraphemeToPhoneme"
+
+    def __init__(self, task: "GraphemeToPhoneme", checkpoint: Checkpoint):
+        super().__init__(task, checkpoint)
+        self._decode_batch = AcrossRows(self._decode, self._mesh, static=("beam",))
+        self._reported: set[str] = set()
+
+    def generate(self, texts: Sequence[str], beam: int = 1) -> list[str]:
+        """Each text's phonemes. A beam of 1 takes the best path."""
+        return [best.phonemes for best, *_ in self.beam_search(texts, beam)]
+
+    def beam_search(self, texts: Sequence[str], beam: int = 5) -> list[list[Pronunciation]]:
+        """For each text, up to `beam` pronunciations, best first."""
+        return self._pronounce(
+            [(f"Text {n}", text) for n, text in enumerate(as_list(texts), 1)], PhonemeSearch(beam=beam)
+        )
+
+    def evaluate(
+        self, data: str | os.PathLike[str] | None = None, split: str = "valid", **options: Any
+    ) -> dict[str, Any]:
+        """WER and PER in percent, over every distinct spelling against its closest pronunciation."""
+        settings, config = PhonemeSearch(**options), self._data(data)
+        references: dict[str, list[lexicon.Entry]] = {}
+        for entry in config.entries(split):
+            references.setdefault(config.spelling(entry.graphemes), []).append(entry)
+        found = self._pronounce([(entries[0].place, text) for text, entries in references.items()], settings)
+
+        def rate(parts: Any) -> float:
+            choices = ([parts(entry.phonemes) for entry in entries] for entries in references.values())
+            return scoring.error_rates((parts(best.phonemes) for best, *_ in found), choices)[0]
+
+        if self.task.phonemes.kind == "symbols":
+            rates = {"wer": rate(lambda text: [" ".join(text.split())]), "per": rate(str.split)}
+        else:
+            rates = {"wer": rate(str.split), "per": rate(lambda text: "".join(text.split()))}
+        source = self.task.source(config, split, training=False)
+        left_out = {"left_out_of_loss": source.examples.selection.dropped}  # type: ignore[attr-defined]
+        return {"loss": self._evaluator(self._params, source)["loss"], **rates, "words": len(references), **left_out}
+
+    def output_lines(self, path: Path, options: PhonemeGeneration) -> Iterator[str]:
+        field, manifest = self.config.data.grapheme_field, lexicon.is_manifest(path)
+        lines = ((f"{path}, line {n}", {field: x.strip()}) for n, x in enumerate(read_lines(path), 1) if x.strip())
+        for _, group in in_groups(read_records(path) if manifest else lines):
+            texts = [(place, lexicon.text_field(record, field, place)) for place, record in group]
+            for (_, record), found in zip(group, self._pronounce(texts, options), strict=True):
+                for rank, (phonemes, score) in enumerate(found[: options.nbest or 1]):
+                    ranked = {"rank": rank, "score": score} if options.nbest else {}
+                    yield (
+                        json_line({**record, "pred_text": phonemes, **ranked})
+                        if manifest
+                        else f"{record[field]}\t{phonemes}"
+                    )
+
+    def _pronounce(self, texts: Sequence[tuple[str, str]], options: PhonemeSearch) -> list[list[Pronunciation]]:
+        graphemes, single_words = self.task.graphemes, self.task.assets["single_words"]
+        if not all(isinstance(text, str) for _, text in texts):
+            raise UserError("Each text must be a string.")
+        if unknown := graphemes.unknown("".join("".join(text.split()) for _, text in texts)) - self._reported:
+            log.warning("The model does not know the characters %.100s.", " ".join(sorted(unknown)))
+            self._reported |= unknown
+        pieces = [list(graphemes.pieces(text, place, single_words=single_words)) for place, text in texts]
+        lines = Lines.of(piece for own in pieces for piece in own)
+        found: dict[int, list[Pronunciation]] = {}
+        budget = options.max_tokens or runtime.inference_frames() * self._mesh.size
+
+        def decode(batch: Batch) -> Any:
+            rows = filled(batch)
+            arrays = {"source": lines.take(rows, batch.width, fill=0), "source_lengths": lines.lengths(rows)}
+            return self._decode_batch(arrays, self._params, beam=options.beam)
+
+        batches = few_shapes(lines.sizes, budget, self._mesh.size, 8, budget, by_length=True)
+        for batch, (labels, scores) in runtime.overlapped(decode, batches):
+            for index, paths, values in zip(batch.indices.tolist(), labels, scores.tolist(), strict=False):
+                found[index] = [
+                    Pronunciation(self.task.phonemes.decode(path[path != NO_LABEL].tolist()), value)
+                    for path, value in zip(paths, values, strict=True)
+                    if value > -np.inf
+                ]
+        in_order = (found[index] for index in range(len(lines)))
+        return [_joined([next(in_order) for _ in own], options.beam) for own in pieces]
+
+    def _decode(self, batch: Any, params: Params, beam: int) -> Any:
+        logits, frames = self.task.logits(params, batch, None)
+        log_probs = jax.nn.log_softmax(logits)
+        if beam > 1:
+            return prefix_search(log_probs, frames, beam)
+        best = logits.argmax(-1)
+        score = jnp.where(jnp.arange(best.shape[1]) < frames[:, None], log_probs.max(-1), 0).sum(1)
+        return jnp.where(emissions(best, frames, self.task.phonemes.blank), best, NO_LABEL)[:, None], score[:, None]
+
+
+def _joined(pieces: list[list[Pronunciation]], count: int) -> list[Pronunciation]:
+    """The best ways to take one pronunciation of each piece."""
+
+    def join(starts: list[Pronunciation], ends: list[Pronunciation]) -> list[Pronunciation]:
+        both = (Pronunciation(f"{a.phonemes} {b.phonemes}".strip(), a.score + b.score) for a in starts for b in ends)
+        return heapq.nlargest(count, both, key=lambda each: each.score)
+
+    return functools.reduce(join, pieces) if pieces else [Pronunciation("", 0.0)]
+
+
+class GraphemeToPhoneme(RowTask):
+    Config, Model = Config, PhonemeModel
+
+    def __init__(self, config: Any, assets: Assets, numerics: Numerics):
+        super().__init__(config, assets, numerics)
+        self.graphemes, self.phonemes = Graphemes(config.data, assets["graphemes"]), Phonemes(assets)
+        sizes = self.graphemes.size, self.phonemes.blank + 1
+        self.blueprint = Blueprint(lambda rngs: CtcConformer(config.model, *sizes, numerics, rngs))
+
+    @classmethod
+    def gather_assets(cls, config: Any, inherited: Assets | None) -> Assets:
+        return inherited or find_alphabets(config.data)
+
+    def has_split(self, data: DataConfig, split: str) -> bool:
+        return data.file(split) not in (None, data.file(data.train_subset))
+
+    def source(self, data: DataConfig, split: str, *, training: bool) -> Source:
+        repeat, passes = self.config.model.repeat, self.config.train.update_freq
+        examples = CtcExamples.of(data.entries(split), self.graphemes, self.phonemes, repeat, data.max_source_len)
+        return Source(examples, examples.selection.plan(data, passes, Order(), training=training))
+
+    def example_input(self, split: str) -> str:
+        return "".join(f"{entry.graphemes}\n" for entry in self.config.data.entries(split)[:8])
+
+    def logits(self, params: Params, batch: Any, noise: Noise | None) -> tuple[jax.Array, jax.Array]:
+        """With each row's number of CTC frames."""
+        lengths = batch["source_lengths"]
+        frames = (lengths - self.graphemes.closing).clip(0) * self.config.model.repeat
+        return self.blueprint.bind(params)(batch["source"], lengths, noise), frames
+
+    def counts(self, batch: Any) -> Stats:
+        return {"labels": batch["target_lengths"], "positions": batch["source_lengths"]}
+
+    def sums(self, params: Params, batch: Any, noise: Noise | None) -> Stats:
+        inputs = (*self.logits(params, batch, noise), batch["target"], batch["target_lengths"], self.phonemes.blank)
+        return {"loss": ctc(*inputs)[0]} | ({"errors": ctc_errors(*inputs)} if noise is None else {})
+
+    def loss(self, sums: Stats, counts: Stats, step: Any = None) -> Any:
+        return sums["loss"] / counts["labels"].clip(1)
+
+    def metrics(self, sums: Stats, counts: Stats) -> dict[str, Any]:
+        errors = {"error_rate": float(sums["errors"] / max(counts["labels"], 1))} if "errors" in sums else {}
+        return errors | {"frames": int(counts["positions"])}

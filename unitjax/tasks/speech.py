@@ -1,0 +1,241 @@
+"""What speech to text and speech to units share."""
+
+import abc
+import dataclasses
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+from flax import nnx
+
+from unitjax.command_options import SpeechGeneration
+from unitjax.data import speech
+from unitjax.data.dictionary import BOS, EOS, UNK, Dictionary
+from unitjax.data.frontend import Frontend, read_statistics
+from unitjax.data.lines import Lines
+from unitjax.data.manifest import Manifest, table_text
+from unitjax.data.multitask import Multitask
+from unitjax.data.plan import Order
+from unitjax.data.sequences import Split
+from unitjax.data.speech_config import SpeechConfig
+from unitjax.data.tokenizers import Tokenizer, embedded_model
+from unitjax.errors import UserError
+from unitjax.files import json_line
+from unitjax.interop import transformer
+from unitjax.interop.fairseq import FairseqCheckpoint
+from unitjax.models.encoder_decoder import EncoderDecoder, SpeechEncoder, TokenDecoder
+from unitjax.models.speaker import Speakers
+from unitjax.tasks import auxiliary
+from unitjax.tasks.base import Assets, dictionary_assets, manifest
+from unitjax.tasks.sequence import SequenceModel, SequenceTask, numbered
+from unitjax.training.checkpoints import Checkpoint
+
+log = logging.getLogger(__name__)
+
+TARGET_TABLE = "decoder.embed_tokens.weight"
+_TAG = "<lang:{}>"
+_SPEAKER_MIX = "encoder.spk_emb_proj.weight"
+
+
+class SpeechModel(SequenceModel):
+    """An input is a path, features [frame, feature], a waveform, or a dict of "audio" and other manifest columns."""
+
+    task: "SpeechTask"
+
+    def output_lines(self, path: Path, options: SpeechGeneration) -> Iterator[str]:
+        if options.target_lang and not self.task.tagged:
+            raise UserError("target_lang has no effect: this model has no language tags.")
+        single = path.suffix.lower() not in (".tsv", ".txt", ".csv", "")
+        table = Manifest.of([{"id": path.stem, "audio": path}], "audio") if single else Manifest.read(path)
+        if options.target_lang:
+            table = dataclasses.replace(
+                table, columns={**table.columns, "tgt_lang": [options.target_lang] * len(table)}
+            )
+        results = self._run(self.task.utterances([table]), options, options.read_prefixes(len(table)))
+        for name, hypotheses in zip(table.columns["id"], results, strict=True):
+            yield from (json_line({"id": name} | each) for each in numbered(hypotheses, options, self.task.output_key))
+
+
+class SpeechTask(SequenceTask):
+    Model = SpeechModel
+    Settings: ClassVar[type[SpeechConfig]]
+    target_column: ClassVar[str]
+    output_key: ClassVar[str]
+    max_len_a = 1.0
+
+    @classmethod
+    def target_dictionary(cls, data: Any, settings: SpeechConfig, folder: Path) -> Dictionary:
+        return speech.named_dictionary(folder, settings.vocab_filename, cls.Config.task)
+
+    @classmethod
+    def gather_assets(cls, config: Any, inherited: Assets | None) -> Assets:
+        data = config.data
+        path = data.root() / data.config_yaml
+        settings, known = cls.Settings.load(path), dict(inherited["dictionaries"] if inherited else {})
+        if "target" not in known:
+            known["target"] = cls.target_dictionary(data, settings, path.parent).text()
+        tasks = Multitask(data.root() / data.multitask_config_yaml) if data.multitask_config_yaml else None
+        assets = _assets(settings, path.parent, known, tasks)
+        if settings.target_speaker_embed:
+            values, root = speech.speaker_vectors(data.manifests(data.train_subset)[0], data.config_yaml)
+            assets["speaker_width"] = len(speech.read_vector(values[0], root))
+        return assets
+
+    @classmethod
+    @abc.abstractmethod
+    def fairseq_dictionary(
+        cls, checkpoint: FairseqCheckpoint, settings: SpeechConfig, data: Path | None
+    ) -> Dictionary: ...
+
+    @classmethod
+    def from_fairseq(cls, checkpoint: FairseqCheckpoint, data: Path | None) -> Checkpoint:
+        path = checkpoint.find(str(checkpoint.settings.get("config_yaml", "config.yaml")), data)
+        settings, options = cls.Settings.load(path), transformer.read_config(checkpoint, type(cls.Config().model))
+        tasks = auxiliary.of_fairseq(checkpoint, data)
+        options["data"] |= {"config_yaml": path.name, "multitask_config_yaml": tasks and tasks.file.path.name}
+        config = cls.converted(checkpoint, options)
+        known = dictionary_assets({"target": cls.fairseq_dictionary(checkpoint, settings, data)})["dictionaries"]
+        assets = _assets(settings, path.parent, known, tasks)
+        if _SPEAKER_MIX in checkpoint.weights:
+            assets["speaker_width"] = checkpoint.shape(_SPEAKER_MIX, 1) - checkpoint.shape(_SPEAKER_MIX, 0)
+        checkpoint.discard("encoder.ctc_proj.")  # it serves only in training
+        params = transformer.read_params(checkpoint, config.model, auxiliary.Tasks(assets, config.model).heads)
+        return Checkpoint(str(checkpoint.path), manifest(config, assets), params)
+
+    def prepare(self) -> None:
+        assets, model = self.assets, self.config.model
+        settings = self.settings = self.Settings.model_validate(assets["settings"])
+        self.frontend = Frontend(settings, assets["statistics"])
+        self.tokenizer = Tokenizer(settings.pre_tokenizer, settings.bpe_tokenizer, assets["sentencepiece"])
+        self.others = auxiliary.Tasks(assets, model)
+        self.auxiliary, self.subsampling = self.others.tasks, model.subsampling
+        self.pass_scale, self.per_step = model.subsampling, getattr(model, "n_frames_per_step", 1)
+        self.tagged = settings.tag_styles
+        if len(self.tagged) > 1:
+            raise UserError(f"{' and '.join(self.tagged)} exclude each other.")
+        if self.tagged and self.per_step > 1 and not settings.prepend_tgt_lang_tag_as_bos:
+            raise UserError("With n_frames_per_step, a language tag must be prepend_tgt_lang_tag_as_bos.")
+        if model.speaker_embed_dim and not assets["speakers"]:
+            raise UserError("model.speaker_embed_dim needs a speaker_set_filename in the YAML file.")
+        self._speakers = None
+        if "speaker_width" in assets:
+            self._speakers = Speakers(assets["speaker_width"], 0)
+        elif model.speaker_embed_dim:
+            self._speakers = Speakers(model.speaker_embed_dim, len(assets["speakers"]))
+
+    def build(self, rngs: nnx.Rngs) -> EncoderDecoder:
+        model, vocabulary = self.config.model, len(self.dictionaries["target"])
+        encoder = SpeechEncoder(model, self.frontend.width, self._speakers, self.numerics, rngs)
+        decoder = TokenDecoder(model, vocabulary, model.encoder_embed_dim, self.numerics, rngs, self.per_step)
+        return EncoderDecoder(encoder, decoder, self.others.heads, rngs)
+
+    def has_split(self, data: speech.DataConfig, split: str) -> bool:
+        return (data.root() / f"{split}.tsv").is_file()
+
+    def open(self, data: speech.DataConfig, split: str, *, training: bool) -> Split:
+        tables = data.manifests(split)
+        texts = [text for table in tables for text in table.column(self.target_column)]
+        sources = self.utterances(tables, training=training)
+        if self.assets["speakers"] and training:
+            for table in tables:
+                table.indices_in(self.assets["speakers"], "speaker", "speakers")
+        encoded = list(map(self.encode, texts))
+        self.check_targets(encoded, texts, sources)
+        targets = Lines.of(self._target(ids, sources, index) for index, ids in enumerate(encoded))
+        frames = {"encoder": -(-sources.sizes // self.subsampling), "decoder": -(-targets.sizes // self.per_step)}
+        order = Order(
+            by=None if self.settings.shuffle else sources.sizes,
+            mix_rows=self.settings.shuffle,
+            repeats=sources.repeats(self.settings.sampling_alpha),
+        )
+        others = self.others.targets(data, tables, frames, sources.place, training=training)
+        return Split(sources, targets, lambda: texts, sources.sizes, order, others)
+
+    def check_targets(self, encoded: Sequence[np.ndarray], texts: Sequence[str], sources: speech.Utterances) -> None:
+        unknown = [(index, np.flatnonzero(ids == UNK)) for index, ids in enumerate(encoded) if UNK in ids]
+        if unknown:
+            (index, (at, *_)), total = unknown[0], sum(map(len, encoded))
+            share = sum(len(places) for _, places in unknown) / total
+            problem = f"{sources.place(index)}: {self.tokenizer.split(texts[index])[at]!r} is not in the dictionary"
+            if share > 0.5 or not self.writes_unknown:
+                raise UserError(f"{problem}, nor are {share:.1%} of all target symbols.")
+            log.warning("%s, nor are %.2g%% of all target symbols. They are read as <unk>.", problem, 100 * share)
+
+    def sources(self, inputs: Sequence[Any]) -> speech.Utterances:
+        return self.utterances([Manifest.of(inputs, "audio")])
+
+    def utterances(self, tables: Sequence[Manifest], *, training: bool = False) -> speech.Utterances:
+        config_yaml, extras = self.config.data.config_yaml, {}
+        if self.tagged:
+            tags = extras["tag"] = np.concatenate(list(map(self._tags, tables)))
+            if not self.settings.prepend_tgt_lang_tag:
+                extras["start"] = tags
+            if self.settings.prepend_bos_and_append_tgt_lang_tag:
+                extras["end"] = tags
+        if self._speakers:
+            extras["speaker"] = np.concatenate([self._speaker_rows(table) for table in tables])
+        parts = []
+        for table in tables:
+            transforms = self.settings.feature_transforms(table.path.stem if table.path else "", training=training)
+            parts.append(speech.Recordings(table, self.frontend, transforms, config_yaml))
+        return speech.Utterances(parts, extras, self.frontend.width, self.config.train.seed)
+
+    def opening(self, sources: speech.Utterances, index: int) -> list[int]:
+        if self.settings.prepend_tgt_lang_tag:
+            return [sources.extras["tag"][index]]
+        return [BOS] * self.settings.prepend_bos_and_append_tgt_lang_tag
+
+    def encode(self, text: str) -> np.ndarray:
+        return self.tokenizer.encode(text, self.dictionaries["target"])
+
+    def decode(self, ids: np.ndarray) -> str:
+        return self.tokenizer.decode(ids, self.dictionaries["target"])
+
+    def example_input(self, split: str) -> str:
+        data = self.config.data
+        table = data.manifests(split)[0]
+        paths = {
+            "audio": (
+                audio := table.column("audio", "src_audio"),
+                speech.find_root(table, audio[0], data.config_yaml, SpeechConfig),
+            )
+        }
+        if "speaker_width" in self.assets:
+            paths["speaker_embed"] = speech.speaker_vectors(table, data.config_yaml)
+        columns = {name: table.columns[name][:8] for name in ("id", "tgt_lang", "speaker") if name in table.columns}
+        return table_text(
+            columns | {name: [root.absolute() / x for x in own[:8]] for name, (own, root) in paths.items()}
+        )
+
+    def _target(self, ids: np.ndarray, sources: speech.Utterances, index: int) -> np.ndarray:
+        """Units that do not fill the last step are dropped, as in fairseq."""
+        end = sources.extras["end"][index] if "end" in sources.extras else EOS
+        return np.concatenate([self.opening(sources, index), ids[: len(ids) - len(ids) % self.per_step], [end]])
+
+    def _tags(self, table: Manifest) -> np.ndarray:
+        start, end = _TAG.split("{}")
+        ids = self.dictionaries["target"].ids
+        tags = {symbol[len(start) : -len(end)]: index for symbol, index in ids.items() if symbol.startswith(start)}
+        if len(tags) == 1 and "tgt_lang" not in table.columns:
+            return np.full(len(table), *tags.values(), dtype=np.int32)
+        return np.array(list(tags.values()), np.int32)[table.indices_in(list(tags), "tgt_lang", "languages")]
+
+    def _speaker_rows(self, table: Manifest) -> np.ndarray:
+        assert self._speakers
+        if self._speakers.names:
+            return table.indices_in(self.assets["speakers"], "speaker", "speakers")
+        return speech.read_vectors(
+            table, *speech.speaker_vectors(table, self.config.data.config_yaml), self._speakers.width
+        )
+
+
+def _assets(settings: SpeechConfig, folder: Path, dictionaries: dict[str, str], tasks: Multitask | None) -> Assets:
+    return {
+        "settings": settings.portable(),
+        "statistics": read_statistics(settings, folder),
+        "sentencepiece": embedded_model(settings.bpe_tokenizer, folder),
+        "speakers": speech.read_speakers(settings, folder),
+        **auxiliary.gather_assets(tasks, dictionaries),
+    }

@@ -1,0 +1,279 @@
+"""Phones to units, all frames at once."""
+
+import dataclasses
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from unitjax import runtime
+from unitjax.command_options import Prosody, UnitEvaluation
+from unitjax.data import speech
+from unitjax.data.collate import few_shapes, filled, stack
+from unitjax.data.dictionary import Dictionary
+from unitjax.data.manifest import Manifest, table_text
+from unitjax.data.pipeline import Source
+from unitjax.data.plan import Batch, Order
+from unitjax.data.speech_config import TextToUnitConfig
+from unitjax.data.text_to_unit import AlignedExamples, DataConfig, Phones, Reader, Rows
+from unitjax.data.tokenizers import Tokenizer, embedded_model
+from unitjax.errors import UserError
+from unitjax.files import json_line
+from unitjax.interop import fasttext2unit
+from unitjax.interop.fairseq import FairseqCheckpoint
+from unitjax.models.dropout import Noise, split
+from unitjax.models.fastspeech import FastSpeech, ModelConfig, Sizes, regulate
+from unitjax.models.linear import within
+from unitjax.models.losses import cross_entropy
+from unitjax.models.numerics import Numerics
+from unitjax.models.parameters import Blueprint, Params
+from unitjax.models.speaker import Speakers
+from unitjax.options import Rate, Weight, options, refuse_set
+from unitjax.sharding import AcrossRows
+from unitjax.tasks.base import Assets, RowTask, TrainedModel, as_list, dictionary_assets, manifest
+from unitjax.training.checkpoints import Checkpoint
+from unitjax.training.loop import TrainConfig
+from unitjax.training.optimizer import OptimizerConfig
+from unitjax.training.step import Stats
+
+MAX_FRAMES = 2**15  # of one output: eleven minutes at 50 Hz
+_ROWS_AT_ONCE = 1024  # whose phones' states wait on the host
+
+
+@options
+class LossConfig:
+    label_smoothing: Rate = 0.0
+    """The probability that the other units take from the target."""
+    dur_loss_weight: Weight = 1.0
+    """Weight of the squared error of log(1 + duration)."""
+
+
+@options
+class Config:
+    task: ClassVar[str] = "text_to_unit"
+
+    data: DataConfig = dataclasses.field(default_factory=DataConfig)
+    model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
+    loss: LossConfig = dataclasses.field(default_factory=LossConfig)
+    optimizer: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)
+    train: TrainConfig = dataclasses.field(default_factory=TrainConfig)
+
+
+class Spoken(NamedTuple):
+    unit: str
+    duration: str  # of each phone, and last of the end symbol
+
+
+class UnitModel(TrainedModel):
+    """An input is a string of phones, or a dict of "tgt_text" and other manifest columns."""
+
+    task: "TextToUnit"
+
+    def __init__(self, task: "TextToUnit", checkpoint: Checkpoint):
+        super().__init__(task, checkpoint)
+        bind, units = task.blueprint.bind, task.assets["units"]
+        self._encode = AcrossRows(lambda batch, params, factors: bind(params).encode(batch, None, factors), self._mesh)
+        self._decode = AcrossRows(lambda batch, params: bind(params).decode(*batch)[..., :units].argmax(-1), self._mesh)
+
+    def generate(self, inputs: Sequence[Any], **options: Any) -> list[Spoken]:
+        """The options are those of `Prosody`. Durations, pitch and energy that are given are used."""
+        settings, table = Prosody(**options), Manifest.of(as_list(inputs), "tgt_text")
+        return list(self._speak(self.reader(settings)(table, settings.seed), settings)) if len(table) else []
+
+    def evaluate(
+        self, data: str | os.PathLike[str] | None = None, split: str = "valid", **options: Any
+    ) -> dict[str, Any]:
+        """With the true durations, pitch and energy as input."""
+        config = self._data(data, **dataclasses.asdict(UnitEvaluation(**options)))
+        return self._evaluator(self._params, self.task.source(config, split, training=False))
+
+    def output_lines(self, path: Path, options: Prosody) -> Iterator[str]:
+        reader, first = self.reader(options), 0
+        for table in Manifest.in_parts(path):
+            for name, spoken in zip(
+                table.columns["id"], self._speak(reader(table, options.seed, first), options), strict=True
+            ):
+                yield json_line({"id": name, **spoken._asdict()})
+            first += len(table)
+
+    def reader(self, options: Prosody) -> Reader:
+        refuse_set(options, {"pitch", "energy"} - {*self.config.model.contours}, "has no effect: this model has none")
+        return self.task.reader(Dictionary.load(options.phone_names) if options.phone_names else None)
+
+    def _speak(self, rows: Rows, options: Prosody) -> Iterator[Spoken]:
+        """Durations come first, so that the frames' shape is chosen to hold them all."""
+        budget = options.max_tokens or runtime.inference_frames() * self._mesh.size
+        for start in range(0, len(rows.phones), _ROWS_AT_ONCE):
+            phones = self._phones(rows, np.arange(start, min(start + _ROWS_AT_ONCE, len(rows.phones))), options, budget)
+            for index, (_, durations) in enumerate(phones, start):
+                if durations.sum() > MAX_FRAMES:
+                    raise UserError(
+                        f"{rows.manifest.place(index)}: the output would have {durations.sum():,} frames, "
+                        f"over {MAX_FRAMES:,}. Split it."
+                    )
+            for units, (_, durations) in zip(self._units(phones, budget), phones, strict=True):
+                yield Spoken(*(" ".join(map(str, x.tolist())) for x in (units, durations)))
+
+    def _phones(self, rows: Rows, indices: np.ndarray, options: Prosody, budget: int) -> list[tuple[Any, Any]]:
+        """For each index, its phones' states and durations."""
+
+        def encode(batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+            arrays = rows.read(np.where(filled(batch) < 0, -1, indices[filled(batch)]), batch.width, 0)
+            states, predicted = self._encode(arrays, self._params, {"pitch": options.pitch, "energy": options.energy})
+            frames = arrays.get("duration", np.expm1(predicted["duration"].clip(0, 20)))
+            return states[:, 0], np.rint(frames / options.speed).astype(int)
+
+        sizes, found = rows.phones.sizes[indices], {}
+        for batch, arrays in runtime.overlapped(encode, few_shapes(sizes, budget, self._mesh.size, 16)):
+            found.update({i: (x[: sizes[i]], n[: sizes[i]]) for i, x, n in zip(batch.indices, *arrays, strict=False)})
+        return [found[index] for index in range(len(indices))]
+
+    def _units(self, phones: Sequence[tuple[Any, Any]], budget: int) -> list[np.ndarray]:
+        def decode(batch: Batch) -> np.ndarray:
+            frames = [np.repeat(*phones[index], 0) if index >= 0 else phones[0][0][:0] for index in filled(batch)]
+            return self._decode((stack(frames, batch.width)[:, None], np.array([*map(len, frames)])), self._params)
+
+        lengths, found = [durations.sum() for _, durations in phones], {}
+        for batch, units in runtime.overlapped(decode, few_shapes(lengths, budget, self._mesh.size, 64)):
+            found.update({index: row[: lengths[index]] for index, row in zip(batch.indices, units, strict=False)})
+        return [found[index] for index in range(len(phones))]
+
+
+class TextToUnit(RowTask):
+    Config, Model = Config, UnitModel
+
+    def __init__(self, config: Any, assets: Assets, numerics: Numerics):
+        super().__init__(config, assets, numerics)
+        self.settings, speakers = TextToUnitConfig.model_validate(assets["settings"]), None
+        if assets["speakers"] or assets["speaker_width"]:
+            speakers = Speakers(assets["speaker_width"] or config.model.speaker_embed_dim, len(assets["speakers"]))
+        ranges = {name: self.settings.span(name) for name in config.model.contours}
+        sizes = Sizes(len(self.dictionaries["phones"]), assets["outputs"], speakers, ranges)
+        self.blueprint = Blueprint(lambda rngs: FastSpeech(config.model, sizes, numerics, rngs))
+
+    @classmethod
+    def gather_assets(cls, config: Any, inherited: Assets | None) -> Assets:
+        data = config.data
+        path = data.root() / data.config_yaml
+        settings = TextToUnitConfig.load(path)
+        if inherited is None:
+            names = (settings.src_vocab_filename, settings.vocab_filename)
+            phones, units = (speech.named_dictionary(path.parent, name, config.task) for name in names)
+            count = _unit_count(units, settings)
+            inherited = dictionary_assets({"phones": phones}) | {"units": count, "outputs": count}
+        assets = inherited | _assets(settings, path.parent)
+        if (kind := settings.speaker_embedding_type) and not assets["speakers"]:
+            folder = (
+                speech.find_root(data.manifests(data.train_subset)[0], kind, data.config_yaml, TextToUnitConfig) / kind
+            )
+            if (first := next(folder.glob("*.npy"), None)) is None:
+                raise UserError(f"{folder} has no speaker vectors, which speaker_embedding_type asks for.")
+            assets["speaker_width"] = len(speech.read_vector(first, Path()))
+        return assets
+
+    @classmethod
+    def from_fairseq(cls, checkpoint: FairseqCheckpoint, data: Path | None) -> Checkpoint:
+        path = checkpoint.find(str(checkpoint.settings.get("config_yaml", "config.yaml")), data)
+        settings, options = TextToUnitConfig.load(path), fasttext2unit.read_config(checkpoint)
+        options["data"]["config_yaml"] = path.name
+        config, outputs = cls.converted(checkpoint, options), checkpoint.shape(fasttext2unit.OUTPUT, 0)
+        phones = checkpoint.dictionary(settings.src_vocab_filename, data, fasttext2unit.EMBEDDING)
+        units = _unit_count(Dictionary.load(checkpoint.find(settings.vocab_filename or "", data)), settings)
+        assets = dictionary_assets({"phones": phones}) | _assets(settings, path.parent)
+        assets |= {"units": min(units, outputs), "outputs": outputs}
+        if fasttext2unit.SPEAKER_MIX in checkpoint.weights and not assets["speakers"]:
+            assets["speaker_width"] = config.model.speaker_embed_dim
+        return Checkpoint(
+            str(checkpoint.path), manifest(config, assets), fasttext2unit.read_params(checkpoint, config.model)
+        )
+
+    def reader(self, names: Dictionary | None = None) -> Reader:
+        settings, assets = self.settings, self.assets
+        tokenizer = Tokenizer(settings.pre_tokenizer, settings.bpe_tokenizer, assets["sentencepiece"])
+        phones, contours = Phones(self.dictionaries["phones"], tokenizer, names), self.config.model.contours
+        return Reader(
+            phones, settings, self.config.data.config_yaml, contours, assets["speakers"], assets["speaker_width"]
+        )
+
+    def has_split(self, data: DataConfig, split: str) -> bool:
+        return (data.root() / f"{split}.tsv").is_file()
+
+    def source(self, data: DataConfig, split: str, *, training: bool) -> Source:
+        model, table = self.config.model, Manifest.joined(data.manifests(split))
+        for name in model.contours:
+            table.column(name)
+        skip = training or data.skip_invalid_size_inputs_valid_test
+        limits = model.max_source_positions, model.max_target_positions
+        examples = AlignedExamples(
+            self.reader()(table, self.config.train.seed), self.assets["units"], limits, skip=skip
+        )
+        return Source(
+            examples, examples.selection.plan(data, self.config.train.update_freq, Order(), training=training)
+        )
+
+    def example_input(self, split: str) -> str:
+        data = self.config.data
+        table = data.manifests(split)[0]
+        names = ("id", "tgt_text", "tgt_lang", "speaker")
+        columns = {name: table.columns[name][:8] for name in names if name in table.columns}
+        if self.assets["speaker_width"] and (kind := self.settings.speaker_embedding_type):
+            folder = speech.find_root(table, kind, data.config_yaml, TextToUnitConfig).absolute() / kind
+            columns["speaker_embed"] = [next(folder.glob("*.npy"))] * len(columns["id"])
+        return table_text(columns)
+
+    def counts(self, batch: Any) -> Stats:
+        return {"frames": batch["target_lengths"], "phones": batch["source_lengths"]}
+
+    def outputs(self, params: Params, batch: Any, noise: Noise | None) -> tuple[Any, dict[str, Any]]:
+        """The logits and the predictions for each phone, given the true durations."""
+        model, (encoder_noise, decoder_noise) = self.blueprint.bind(params), split(noise, 2)
+        states, predicted = model.encode(batch, encoder_noise)
+        frames = regulate(states, batch["duration"], batch["target"].shape[1])
+        return model.decode(frames, batch["target_lengths"], decoder_noise), predicted
+
+    def sums(self, params: Params, batch: Any, noise: Noise | None) -> Stats:
+        logits, predicted = self.outputs(params, batch, noise)
+        values = cross_entropy(logits, batch["target"], self.config.loss.label_smoothing)
+        by_phone = {
+            "duration_mae": jnp.abs(jnp.round(jnp.expm1(predicted["duration"].clip(0, 20))) - batch["duration"])
+        }
+        for name, value in predicted.items():
+            by_phone[f"{name}_loss"] = (value - (jnp.log1p(batch[name]) if name == "duration" else batch[name])) ** 2
+
+        def totals(terms: dict[str, Any], lengths: Any) -> Stats:
+            return {name: jnp.where(within(lengths, x.shape[1]), x, 0).sum(1) for name, x in terms.items()}
+
+        by_frame = dict(zip(("unit_loss", "nll", "accuracy"), values, strict=True))
+        return {
+            "frames": totals(by_frame, batch["target_lengths"]),
+            "phones": totals(by_phone, batch["source_lengths"]),
+        }
+
+    def loss(self, sums: Stats, counts: Stats, step: Any = None) -> Any:
+        weights = dict.fromkeys(self.config.model.contours, 1.0) | {"duration": self.config.loss.dur_loss_weight}
+        by_phone = sum(weight * sums["phones"][f"{name}_loss"] for name, weight in weights.items())
+        return sums["frames"]["unit_loss"] / counts["frames"].clip(1) + by_phone / counts["phones"].clip(1)
+
+    def metrics(self, sums: Stats, counts: Stats) -> dict[str, Any]:
+        means = {name: float(total / max(counts[kind], 1)) for kind, own in sums.items() for name, total in own.items()}
+        return means | {"frames": int(counts["frames"])}
+
+
+def _assets(settings: TextToUnitConfig, folder: Path) -> Assets:
+    return {
+        "settings": settings.portable(),
+        "sentencepiece": embedded_model(settings.bpe_tokenizer, folder),
+        "speakers": speech.read_speakers(settings, folder),
+        "speaker_width": None,
+    }
+
+
+def _unit_count(units: Dictionary, settings: TextToUnitConfig) -> int:
+    """Unit u is class u, whatever its place in the dictionary."""
+    numbers = [int(symbol) for symbol, _ in units.rows if symbol.isdecimal() and len(symbol) < 7]
+    if not numbers:
+        raise UserError(f"{settings.vocab_filename}, the vocab_filename, must list the units as numbers.")
+    return max(numbers) + 1

@@ -1,0 +1,145 @@
+"""Translation between two languages, of words or of units."""
+
+import dataclasses
+import itertools
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+from flax import nnx
+
+from unitjax import scoring
+from unitjax.command_options import SequenceGeneration
+from unitjax.data import corpus, generated, pairs
+from unitjax.data.pairs import DataConfig, Pair, Sentences
+from unitjax.data.sequences import Split
+from unitjax.errors import UserError
+from unitjax.files import in_groups, json_line
+from unitjax.interop import transformer
+from unitjax.interop.fairseq import FairseqCheckpoint
+from unitjax.models.encoder_decoder import EncoderDecoder, TokenDecoder, TokenEncoder
+from unitjax.models.sequence_loss import LossConfig
+from unitjax.models.transformer_config import TextModelConfig as ModelConfig
+from unitjax.options import options
+from unitjax.tasks.base import Assets, dictionary_assets, manifest
+from unitjax.tasks.sequence import SequenceModel, SequenceTask, numbered
+from unitjax.training.checkpoints import Checkpoint
+from unitjax.training.loop import TrainConfig
+from unitjax.training.optimizer import OptimizerConfig
+
+log = logging.getLogger(__name__)
+
+_SIDES = ("source", "target")
+_ORIGIN = "the model's dictionary"
+
+
+@options
+class Config:
+    task: ClassVar[str] = "translation"
+
+    data: DataConfig = dataclasses.field(default_factory=DataConfig)
+    model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
+    loss: LossConfig = dataclasses.field(default_factory=LossConfig)
+    optimizer: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)
+    train: TrainConfig = dataclasses.field(default_factory=TrainConfig)
+
+
+class TranslationModel(SequenceModel):
+    """Its inputs are sentences, tokenised as its training data was."""
+
+    def output_lines(self, path: Path, options: SequenceGeneration) -> Iterator[str]:
+        prefixes = options.read_prefixes(sum(1 for _ in pairs.input_lines(path))) if options.prefixes else None
+        for first, lines in in_groups(pairs.input_lines(path)):
+            sources = Sentences.encode(
+                lines, self.dictionaries["source"], lambda index, first=first: f"{path}, line {first + index + 1}"
+            )
+            own = prefixes and prefixes[first : first + len(lines)]
+            for number, hypotheses in enumerate(
+                self._run(sources, options, own, first * (options.samples or 1)), first
+            ):
+                if options.nbest or options.samples:
+                    yield from (
+                        json_line({"line": number + 1} | each) for each in numbered(hypotheses, options, "text")
+                    )
+                else:
+                    yield hypotheses[0].text
+
+
+class Translation(SequenceTask):
+    Config, Model = Config, TranslationModel
+
+    @classmethod
+    def gather_assets(cls, config: Any, inherited: Assets | None) -> Assets:
+        data, folder = config.data, config.data.folder(generated.language_pair)
+        pair = pairs.infer_pair(folder, data.train_subset, data.source_lang, data.target_lang)
+        log.info("Translating %s to %s (data.source_lang chooses the direction)", *pair)
+        if inherited is None:
+            paths = [path if path.is_file() else None for path in (corpus.dictionary_path(folder, x) for x in pair)]
+            if data.threshold and all(paths):
+                raise UserError(f"data.threshold shapes new dictionaries, but {folder} has its own.")
+            sides, joined = _open(data, data.train_subset, pair), config.model.share_all_embeddings
+            made = pairs.new_dictionaries(sides, paths, joined=joined, threshold=data.threshold)
+            inherited = dictionary_assets(dict(zip(_SIDES, made, strict=True)))
+        return inherited | {"languages": list(pair)}
+
+    @classmethod
+    def from_fairseq(cls, checkpoint: FairseqCheckpoint, data: Path | None) -> Checkpoint:
+        pair, dictionaries = transformer.read_pair(checkpoint, data)
+        settings = transformer.read_config(checkpoint, ModelConfig)
+        settings["data"] |= {"source_lang": pair.source, "target_lang": pair.target}
+        config = cls.converted(checkpoint, settings)
+        assets = dictionary_assets(dict(zip(_SIDES, dictionaries, strict=True))) | {"languages": list(pair)}
+        return Checkpoint(
+            str(checkpoint.path), manifest(config, assets), transformer.read_params(checkpoint, config.model)
+        )
+
+    def build(self, rngs: nnx.Rngs) -> EncoderDecoder:
+        model, (sources, targets) = self.config.model, (len(self.dictionaries[side]) for side in _SIDES)
+        encoder = TokenEncoder(model, sources, self.numerics, rngs)
+        return EncoderDecoder(
+            encoder, TokenDecoder(model, targets, model.encoder_embed_dim, self.numerics, rngs), (), rngs
+        )
+
+    def has_split(self, data: DataConfig, split: str) -> bool:
+        return any(pairs.open_sides(data.folder(generated.language_pair), split, self._pair, data.dataset_impl))
+
+    def open(self, data: DataConfig, split: str, *, training: bool) -> Split:
+        sources, targets = _open(data, split, self._pair)
+        return pairs.paired(
+            data,
+            Sentences.of_shards(sources, self.dictionaries["source"], _ORIGIN),
+            pairs.as_lines(targets, self.dictionaries["target"], _ORIGIN),
+            lambda: [pairs.join_subwords(line, data.post_process) for line in pairs.written_lines(targets)],
+        )
+
+    def sources(self, inputs: Sequence[Any]) -> Sentences:
+        if not all(isinstance(text, str) for text in inputs):
+            raise UserError("Each sentence must be a string.")
+        return Sentences.encode(inputs, self.dictionaries["source"], lambda index: f"Sentence {index + 1}")
+
+    def decode(self, ids: Any) -> str:
+        return pairs.join_subwords(super().decode(ids), self.config.data.post_process)
+
+    def score(self, outputs: Sequence[str], references: Sequence[str], tokenizer: str | None) -> dict[str, Any]:
+        untokenized = self.config.data.post_process == "sentencepiece"
+        return scoring.bleu(outputs, references, tokenizer or ("13a" if untokenized else "none"))
+
+    def example_input(self, split: str) -> str:
+        lines = pairs.written_lines(_open(self.config.data, split, self._pair)[0])
+        return "".join(f"{line}\n" for line in itertools.islice(lines, 8))
+
+    @property
+    def _pair(self) -> Pair:
+        return Pair(*self.assets["languages"])
+
+
+def _open(data: DataConfig, split: str, pair: Pair) -> tuple[list[Any], list[Any]]:
+    folder = data.folder(generated.language_pair)
+    sides = pairs.open_sides(folder, split, pair, data.dataset_impl)
+    for language, shards in zip(pair, sides, strict=True):
+        if not any(len(shard.file.sizes) for shard in shards):
+            raise UserError(
+                f"{folder} has no {split}.{language} or {split}.{'-'.join(pair)}.{language}.idx with lines."
+            )
+    return sides
