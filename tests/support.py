@@ -14,6 +14,8 @@ from unitjax.training import checkpoints
 
 FIXTURES = Path(__file__).parent / "fixtures"
 DIALOGUE = FIXTURES / "dialogue"
+AUDIO = FIXTURES / "audio"
+VOCODER = AUDIO / "vocoder/g_00000001"
 REFERENCE_MODELS = ["dlm5", "dlm4", "dlm3", "dlm1", "mono", "options"]
 
 TINY = {
@@ -76,6 +78,24 @@ def write_channels(folder, split="train", **channels):
     folder.mkdir(exist_ok=True)
     for channel, lines in channels.items():
         (folder / f"{split}.{channel}").write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+    return folder
+
+
+@functools.cache
+def audio_reference():
+    return dict(np.load(AUDIO / "expected.npz"))
+
+
+def write_calls(folder, count=3, seconds=6, rate=8000):
+    """Two speakers who hum in turn, a second each."""
+    import soundfile
+
+    folder.mkdir(exist_ok=True)
+    time = np.arange(seconds * rate) / rate
+    for call in range(count):
+        hum = 0.3 * np.sin(2 * np.pi * (150 + 40 * call) * time * (1 + time / 20))
+        noise = np.random.default_rng(call).normal(0, 1e-3, (len(time), 2))
+        soundfile.write(folder / f"call{call}.flac", noise + hum[:, None] * (time[:, None] // 1 % 2 == [0, 1]), rate)
     return folder
 
 

@@ -5,9 +5,21 @@ import subprocess
 import sys
 
 import pytest
+import soundfile
 
 import unitjax
-from tests.support import DIALOGUE, read_json, read_jsonl, reference_model, run, tiny_flags
+from tests.support import (
+    AUDIO,
+    DIALOGUE,
+    VOCODER,
+    read_json,
+    read_jsonl,
+    reference_model,
+    run,
+    tiny_config,
+    tiny_flags,
+    write_calls,
+)
 from unitjax import UserError
 
 MODEL = [f"--checkpoint={DIALOGUE / 'dlm5.pt'}", f"--data={DIALOGUE / 'bin'}"]
@@ -76,7 +88,7 @@ def test_a_mistake_in_a_config_file_is_explained_with_its_line(tmp_path):
 
 def test_commands_start_without_jax():
     code = "import sys, unitjax.train, unitjax.evaluate, unitjax.generate, unitjax.preprocess, unitjax.convert\n"
-    code += "import unitjax.unitize\n"
+    code += "import unitjax.unitize, unitjax.encode, unitjax.vocode, unitjax.turns, unitjax.pairs\n"
     assert subprocess.check_output([sys.executable, "-c", code + "print('jax' in sys.modules)"], text=True) == "False\n"
 
 
@@ -94,3 +106,17 @@ def test_real_folders_are_read_as_they_are(real_data, tmp_path):
         (tmp_path / path.stem).write_bytes(lzma.decompress(path.read_bytes()))
     run("preprocess", f"--data={tmp_path}", f"--destdir={tmp_path / 'b'}", "--splits=valid")
     assert (tmp_path / "b/dict.unitA.txt").read_text().startswith("0 ")
+
+
+def test_recordings_become_a_model_audio_and_a_report(tmp_path):
+    encoder, voice = f"--encoder={AUDIO / 'hubert.pt'}", f"--vocoder={VOCODER}"
+    write_calls(tmp_path / "calls")
+    run("encode", "--input=calls", "--output=units", encoder, "--clusters=20", cwd=tmp_path)
+    unitjax.fit(tiny_config({"data.path": tmp_path / "units", "train.max_update": 1}), tmp_path / "run")
+    flags = ["--checkpoint=run", "--input=calls/call1.flac", "--prompt-frames=10", "--frames=15"]
+    run("generate", *flags, encoder, voice, "--output=out.wav", cwd=tmp_path)
+    assert soundfile.read(tmp_path / "out.wav")[0].shape == (25 * 320, 2)
+    out, _ = run("turns", "--checkpoint=run", "--frames=16", "--temperatures=1", "--output=report", cwd=tmp_path)
+    assert "| T = 1" in out and (tmp_path / "report/turns.png").exists()
+    (tmp_path / "pairs").write_text('{"good": "1 2", "bad": "1 2"}')
+    assert json.loads(run("pairs", "--checkpoint=run", "--input=pairs", cwd=tmp_path)[0])["accuracy"] == 0.5

@@ -3,28 +3,42 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from unitjax.errors import UserError
+from unitjax.errors import UserError as UserError
 
 if TYPE_CHECKING:
-    from unitjax.recipes import load_config
-    from unitjax.tasks import fit, load
-    from unitjax.tasks.chain import text_to_units
-
-__all__ = ["UserError", "fit", "load", "load_config", "text_to_units"]
+    from unitjax.analysis.timeline import timeline as timeline
+    from unitjax.analysis.turns import turn_taking as turn_taking
+    from unitjax.recipes import load_config as load_config
+    from unitjax.tasks import fit as fit
+    from unitjax.tasks import load as load
+    from unitjax.tasks.chain import text_to_units as text_to_units
+    from unitjax.tasks.encoder import load_encoder as load_encoder
+    from unitjax.tasks.encoding import encode_corpus as encode_corpus
+    from unitjax.tasks.minimal_pairs import score_pairs as score_pairs
+    from unitjax.tasks.turn_report import compare_turns as compare_turns
+    from unitjax.tasks.vocoder import load_vocoder as load_vocoder
 
 # Imported on first use, so that commands which need no JAX start at once.
 _HOMES = {
-    "text_to_units": "unitjax.tasks.chain",
-    "fit": "unitjax.tasks",
-    "load": "unitjax.tasks",
-    "load_config": "unitjax.recipes",
+    "compare_turns": "tasks.turn_report",
+    "encode_corpus": "tasks.encoding",
+    "fit": "tasks",
+    "load": "tasks",
+    "load_config": "recipes",
+    "load_encoder": "tasks.encoder",
+    "load_vocoder": "tasks.vocoder",
+    "score_pairs": "tasks.minimal_pairs",
+    "text_to_units": "tasks.chain",
+    "timeline": "analysis.timeline",
+    "turn_taking": "analysis.turns",
 }
+__all__ = ["UserError", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'unitjax' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    return getattr(importlib.import_module(f"unitjax.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

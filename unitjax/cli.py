@@ -18,7 +18,7 @@ from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, Pri
 
 from unitjax.command_options import COMMANDS, TaskName
 from unitjax.errors import UserError
-from unitjax.options import Kernel, Precision, options
+from unitjax.options import Kernel, Natural, Precision, options, refuse_set
 
 T = TypeVar("T")
 
@@ -32,10 +32,36 @@ class ModelArguments:
     attention_kernel: Kernel = "auto"
     """auto is cudnn on a GPU, splash on a TPU, and otherwise blockwise."""
 
-    def load(self, data: str | None) -> Any:
+    def load(self, data: str | None, task: str | None = None) -> Any:
         from unitjax.tasks import load
 
-        return load(self.checkpoint, data, precision=self.precision, attention_kernel=self.attention_kernel)
+        model = load(self.checkpoint, data, precision=self.precision, attention_kernel=self.attention_kernel)
+        if task not in (None, model.config.task):
+            raise UserError(f"{self.checkpoint[0]} is a {model.config.task} model, and this needs a {task} one.")
+        return model
+
+
+@options
+class VocoderArguments:
+    vocoder: Path | None = None
+    """A checkpoint of fairseq's unit HiFi-GAN. The output is then a .wav file, or a folder of them."""
+    vocoder_cfg: Path | None = None
+    """Its config.json, if that is not beside it."""
+    speakers: tuple[Natural, ...] | None = None
+    """The vocoder's speaker for each channel; by default 0 and 4, as in fairseq."""
+    dur_prediction: bool = False
+    """Have the vocoder predict durations, for units whose repeats were removed."""
+
+    def __post_init__(self) -> None:
+        if self.vocoder is None:
+            refuse_set(self, ("vocoder_cfg", "speakers", "dur_prediction"), "has no effect without a vocoder")
+
+    def load(self) -> Any:
+        from unitjax.tasks.vocoder import load_vocoder
+
+        return load_vocoder(
+            str(self.vocoder), self.vocoder_cfg, speakers=self.speakers, dur_prediction=self.dur_prediction
+        )
 
 
 _registry = ConstructorRegistry()
@@ -102,9 +128,9 @@ def parse_for_task(arguments: type, command: str, task: str) -> Any:
     if own is None:
         raise UserError(f"The {task} task has nothing to {command}: train reads its files as they are.")
     named = Annotated[TaskName, tyro.conf.arg(help="The task. A checkpoint knows its own.")]
-    fields = [
-        ("common", tyro.conf.OmitArgPrefixes[arguments]),  # type: ignore[valid-type]
-        (task, tyro.conf.OmitArgPrefixes[own]),  # type: ignore[valid-type]
+    fields: list[Any] = [
+        ("common", tyro.conf.OmitArgPrefixes[arguments]),  # type: ignore[misc, valid-type]
+        (task, tyro.conf.OmitArgPrefixes[own]),  # type: ignore[misc, valid-type]
         ("task", named, dataclasses.field(default=task)),
     ]
     parsed: Any = parse(dataclasses.make_dataclass("All", fields, namespace={"__doc__": arguments.__doc__}), command)

@@ -1,4 +1,4 @@
-"""Each task's flags for `generate`, `evaluate` and `preprocess`. They are kept apart so that --help needs no JAX."""
+"""The flags of the commands, by task where they differ. They are kept apart so that --help needs no JAX."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
@@ -9,7 +9,7 @@ from unitjax.data.blocks import BreakMode
 from unitjax.decode.options import DecodeOptions, SearchOptions
 from unitjax.errors import UserError
 from unitjax.files import read_lines
-from unitjax.options import Count, Natural, options
+from unitjax.options import Count, Natural, Positive, Rate, options, refuse_set
 
 TaskName = Literal["dialogue", "translation", "speech_to_text", "speech_to_unit", "g2p", "text_to_unit"]
 
@@ -20,9 +20,19 @@ class DialogueGeneration(DecodeOptions):
 
     nbest: Count | None = None
     """Write this many hypotheses of the beam, each with its rank and score."""
+    encoder: str | None = None
+    """The encoder of the model's units. The input is then an audio file, a folder of them or a wav2vec manifest."""
+    layer: Count | None = None
+    """The encoder's layer, if the checkpoint does not record it."""
+    centroids: Path | None = None
+    """The encoder's centroids, if the checkpoint does not hold them."""
+    prompt_frames: Natural | None = None
+    """Keep only this many frames of each prompt's start."""
 
     def __post_init__(self) -> None:
         DecodeOptions.__post_init__(self)
+        if not self.encoder:
+            refuse_set(self, ("layer", "centroids"), "has no effect without an encoder")
         if (self.nbest or 0) > (self.beam or 0):
             raise ValueError("nbest needs a beam at least as wide.")
 
@@ -211,6 +221,42 @@ class SpeechPreparation(ManifestPreparation):
 
     multitask_config_yaml: str | None = None
     """The auxiliary tasks, in the data folder."""
+
+
+@options
+class CorpusOptions:
+    speakers: tuple[Annotated[str, pydantic.Field(min_length=1)], ...] = ()
+    """With a file for each speaker: what tells their names apart, such as _A,_B or agent/,caller/."""
+    valid_share: Rate = 0.05
+    """The share of recordings to hold out. Unless it is 0, at least one is."""
+    clusters: Annotated[Count, pydantic.Field(le=65535)] | None = None
+    """How many units to fit; by default 500."""
+    kmeans_frames: Count = 200_000
+    """Frames to fit them on, from random places. Each takes 4 bytes times the encoder's width."""
+    seed: Natural = 0
+    """Seed for that sample and for k-means."""
+
+    def __post_init__(self) -> None:
+        if len(self.speakers) == 1:
+            raise ValueError("speakers needs a mark for each of two or more speakers.")
+
+
+@options
+class Continuations:
+    temperatures: Annotated[tuple[Positive, ...], pydantic.Field(min_length=1)] = (0.8, 1.0, 1.2)
+    """The model continues the same prompts at each of these."""
+    prompts: Count = 32
+    """The most excerpts to continue."""
+    prompt_frames: Natural | None = None
+    """Frames in a prompt; by default half of the model's context, up to 500."""
+    frames: Count = 1000
+    """Frames in a continuation."""
+    top_k: Count | None = None
+    """Sample among this many of the likeliest units."""
+    top_p: Annotated[Positive, pydantic.Field(le=1)] | None = None
+    """Sample among the fewest units that together have this probability."""
+    seed: Natural = 0
+    """Seed for sampling."""
 
 
 class Commands(NamedTuple):

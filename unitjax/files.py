@@ -16,6 +16,8 @@ from unitjax.errors import UserError
 T = TypeVar("T")
 
 MAX_LINE_CHARACTERS = 2**27  # a week of speech on one line
+MAX_JSON_BYTES = 2**20
+_POINTER = "version https://git-lfs"
 
 
 def read_lines(path: Path) -> Iterator[str]:
@@ -24,9 +26,33 @@ def read_lines(path: Path) -> Iterator[str]:
         for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS), ""), 1):
             if "\ufffd" in line or "\0" in line:
                 raise UserError(f"{path}, line {number}: not UTF-8 text. Save the file as UTF-8.")
+            if number == 1 and line.startswith(_POINTER):
+                refuse_pointer(path)
             if len(line) == MAX_LINE_CHARACTERS:
                 raise UserError(f"{path}, line {number}: longer than {MAX_LINE_CHARACTERS:,} characters.")
             yield line
+
+
+def refuse_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(len(_POINTER)) == _POINTER.encode():
+            raise UserError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A file of settings."""
+    if path.stat().st_size > MAX_JSON_BYTES:
+        raise UserError(f"{path} is larger than {MAX_JSON_BYTES:,} bytes, too large for a configuration.")
+    text = "".join(read_lines(path))
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UserError(
+            f"{path}, line {getattr(error, 'lineno', 1)}: not JSON ({getattr(error, 'msg', error)})."
+        ) from None
+    if not isinstance(content, dict):
+        raise UserError(f"{path}, line 1: expected a JSON object.")
+    return content
 
 
 def in_groups(items: Iterable[T], size: int = 16384) -> Iterator[tuple[int, list[T]]]:
@@ -64,14 +90,18 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
-@contextlib.contextmanager
-def writing_lines(path: Path, source: Path, *, keep: bool = True) -> Iterator[Callable[[Iterable[str]], None]]:
-    """Yields a function that writes what was made from `source`, whole or not at all. Only one host will `keep` it."""
+def check_output(path: Path | None, source: Path) -> None:
     if not source.exists():
         raise UserError(f"{source} does not exist.")
-    if path.is_file() and path.samefile(source):
+    if path and path.is_file() and path.samefile(source):
         raise UserError(f"The output would replace the input, {source}.")
-    destination = replacing(path) if keep else contextlib.nullcontext(Path(os.devnull))
+
+
+@contextlib.contextmanager
+def writing_lines(path: Path | None, source: Path) -> Iterator[Callable[[Iterable[str]], None]]:
+    """Yields a function that writes what was made from `source`, whole or not at all. Without a path it is dropped."""
+    check_output(path, source)
+    destination = replacing(path) if path else contextlib.nullcontext(Path(os.devnull))
     # A lone surrogate in a passed-through key goes back out as the JSON escape that it came from.
     with destination as scratch, scratch.open("w", encoding="utf-8", errors="backslashreplace") as file:
 

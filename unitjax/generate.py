@@ -1,14 +1,19 @@
 """python -m unitjax.generate"""
 
 import dataclasses
+import json
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from tyro.conf import OmitArgPrefixes
 
 from unitjax import cli
+from unitjax.data.recordings import is_audio
+from unitjax.errors import UserError
 from unitjax.files import writing_lines
 from unitjax.hosts import Hosts
-from unitjax.options import options
+from unitjax.options import changed_values, options
 
 
 @options
@@ -17,20 +22,42 @@ class Arguments:
 
     model: OmitArgPrefixes[cli.ModelArguments]
     input: Path
-    """The prompts, sentences, words or manifest to read."""
+    """The prompts, recordings, sentences, words or manifest to read."""
     output: Path
     """Where to write the results, in the order of the input."""
     data: str | None = None
     """The folder of a .pt file's dictionaries and YAML files, if they are not beside it."""
+    voice: OmitArgPrefixes[cli.VocoderArguments] = dataclasses.field(default_factory=cli.VocoderArguments)
     hosts: OmitArgPrefixes[Hosts] = dataclasses.field(default_factory=Hosts)
 
 
 def main() -> None:
     arguments = cli.parse_common(Arguments, "generate")
     leader = arguments.hosts.join()
-    with writing_lines(arguments.output, arguments.input, keep=leader) as write:
-        model = arguments.model.load(arguments.data)
-        write(model.output_lines(arguments.input, cli.parse_for_task(Arguments, "generate", model.config.task)))
+    if arguments.voice.vocoder:
+        return speak(arguments)
+    if is_audio(arguments.output):
+        raise UserError(f"Writing audio to {arguments.output} needs --vocoder.")
+    with writing_lines(arguments.output if leader else None, arguments.input) as write:
+        write(results(arguments, arguments.model.load(arguments.data)))
+
+
+def results(arguments: Arguments, model: Any) -> Iterator[str]:
+    yield from model.output_lines(arguments.input, cli.parse_for_task(Arguments, "generate", model.config.task))
+
+
+def speak(arguments: Arguments) -> None:
+    if changed_values(arguments.hosts):
+        raise UserError("A vocoder runs on one host. Generate units here, and then run unitjax.vocode.")
+    vocoder, model = arguments.voice.load(), arguments.model.load(arguments.data)
+    if model.config.task not in ("dialogue", "speech_to_unit", "text_to_unit"):
+        raise UserError(
+            f"A {model.config.task} model writes plain lines. If they are units, run unitjax.vocode on them."
+        )
+    if is_dialogue := model.config.task == "dialogue":
+        vocoder.check(model.units, arguments.model.checkpoint[0])
+    records = ((f"Result {number}", json.loads(line)) for number, line in enumerate(results(arguments, model), 1))
+    vocoder.write(records, arguments.output, model.channels if is_dialogue else None, arguments.input)
 
 
 if __name__ == "__main__":

@@ -18,6 +18,8 @@ Positive = Annotated[float, pydantic.Field(gt=0)]
 Weight = Annotated[float, pydantic.Field(ge=0)]
 Rate = Annotated[float, pydantic.Field(ge=0, lt=1)]
 
+SampleRate = Annotated[int, pydantic.Field(ge=1000, le=384_000)]
+
 Precision = Literal["auto", "float32", "bfloat16"]
 Kernel = Literal["auto", "blockwise", "cudnn", "splash"]
 
@@ -58,6 +60,15 @@ def _describe(error: pydantic.ValidationError, types: Mapping[str, Any]) -> str:
     if get_origin(types[name]) is Literal:
         return f"{name} cannot be {first['input']!r}. {suggestion(str(first['input']), get_args(types[name]))}"
     return f"{name} cannot be {first['input']!r}: {problem[0].lower()}{problem[1:]}."
+
+
+def known_options(kind: type[T], values: Mapping[str, Any], origin: object) -> T:
+    """From another toolkit's settings, most of which concern only its training."""
+    names = {field.name for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
+    try:
+        return kind(**{name: value for name, value in values.items() if name in names and value is not None})
+    except UserError as error:
+        raise UserError(f"{origin}: {error}") from None
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -34,8 +34,8 @@ def main() -> None:
     with writing_lines(arguments.output, arguments.input) as write:
         from unitjax.tasks.chain import Chain
 
-        g2p = arguments.g2p and dataclasses.replace(arguments.model, checkpoint=(arguments.g2p,)).load(None)
-        chain = Chain(arguments.model.load(arguments.data), arguments.lexicon, g2p, arguments.chain)
+        g2p = arguments.g2p and dataclasses.replace(arguments.model, checkpoint=(arguments.g2p,)).load(None, "g2p")
+        chain = Chain(arguments.model.load(arguments.data, "text_to_unit"), arguments.lexicon, g2p, arguments.chain)
         write(chain(read_lines(arguments.input), f"{arguments.input}, line"))
 
 

@@ -21,6 +21,7 @@ from experiments.benchmark.cases import SUITES
 HERE = Path(__file__).resolve().parent
 WEIGHTS = 6 * 12 * 512**2 + 4 * 4 * 512**2 + 504 * 512  # that each frame of each channel is multiplied by
 ATTENTIONS = 10
+SCRIPTS = {"task": "tasks", "audio": "audio"}
 TASK_FOLDERS = ("multi30k", "cmudict", "speechlm", "phone2unit")
 
 
@@ -29,13 +30,13 @@ class Arguments:
     """Times unitjax, and fairseq in turn with it, on the same weights and inputs. Prints a Markdown table."""
 
     fairseq_python: Path | None = None
-    """An interpreter that imports fairseq from a checkout, with its examples."""
+    """An interpreter that imports fairseq from a checkout, with its examples, and for the audio suite transformers."""
     units: Path | None = None
     """A folder whose train.unitA and train.unitB hold 500 k-means units; by default they are random."""
     corpus: Path | None = None
     """A folder of train and valid text for the preprocess row; by default the units."""
-    suite: Literal["cpu", "gpu", "tasks"] = "cpu"
-    """cpu and gpu time dGSLM; tasks times the other models, and needs the four folders below."""
+    suite: Literal["cpu", "gpu", "audio", "tasks"] = "cpu"
+    """cpu and gpu time dGSLM, and audio the encoder and vocoder. tasks times the rest, and needs the folders below."""
     multi30k: Path | None = None
     """A run of experiments/multi30k.py, whose data folder is still there."""
     cmudict: Path | None = None
@@ -53,7 +54,7 @@ class Arguments:
 
 def measure(python, side, kind, precision, settings):
     """Runs one side once. If it timed nothing itself, the whole process is what counts."""
-    script = f"{side}_tasks.py" if kind.startswith("task_") else f"{side}_side.py"
+    script = f"{side}_{SCRIPTS.get(kind.partition('_')[0], 'side')}.py"
     words = [python, HERE / script, kind, precision, json.dumps(settings)]
     with Path("log.txt").open("w") as log:
         start = time.perf_counter()
@@ -106,9 +107,13 @@ def table_row(case, ours, theirs, cold, rate):
     def gigabytes(results):
         return f"{max(result['bytes'] for result in results) / 1e9:.2f}" if results else "-"
 
-    work = operations(case)
+    work, notes = operations(case), ""
+    if "mean_run" in ours[0]:
+        notes = f" (runs of {ours[0]['mean_run']:.1f})"
+    if "worst" in ours[0]:
+        notes = f" (the worst took {max(result['worst'] for result in ours):.3f} s)"
     return [
-        case.title + (f" (runs of {ours[0]['mean_run']:.1f})" if "mean_run" in ours[0] else ""),
+        case.title + notes,
         f"{seconds(ours):.3g}",
         f"{seconds(theirs):.3g}" + " (bf16)" * (theirs[0]["precision"] == "bfloat16") if theirs else "-",
         f"**{seconds(theirs) / seconds(ours):.1f}x**" if theirs else "-",
@@ -126,12 +131,16 @@ def main(arguments):
     links = {name: path.resolve() for name in TASK_FOLDERS if (path := getattr(arguments, name))}
     if arguments.suite == "tasks" and (missing := [name for name in TASK_FOLDERS if name not in links]):
         sys.exit(f"The tasks suite needs --{missing[0]}.")
+    if not arguments.fairseq_python and (needy := {"vocode", "speak"} & {case.name for case in cases}):
+        sys.exit(f"The case {min(needy)} takes its weights from fairseq, so it needs --fairseq-python.")
     arguments.fairseq_python = arguments.fairseq_python and arguments.fairseq_python.absolute()
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         if arguments.suite == "tasks":
             for name, path in links.items():
                 Path(name).symlink_to(path)
             steps = ["unitjax task_data", "fairseq task_initialize", "unitjax task_weights"]
+        elif arguments.suite == "audio":
+            steps = ["unitjax audio_data", "fairseq audio_initialize"]
         else:
             inputs.write_data(units)
             Path("corpus").symlink_to(corpus or "text")

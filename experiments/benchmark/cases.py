@@ -1,4 +1,4 @@
-"""What is timed. Outside the tasks suite, the model is dgslm_base."""
+"""What is timed. In the cpu and gpu suites, the model is dgslm_base."""
 
 import dataclasses
 
@@ -39,6 +39,7 @@ SUITES = {
         decoding("sample-long", [1500], 500),
         decoding("sample-mixed", [40, 70, 100, 130, 160, 190, 220, 250], 250),
         decoding("beam", [250], 250, beam=5),
+        Case("stream", "Streaming, a chunk of 80 ms with 30 s of context", "stream", fairseq_precisions=()),
         Case("generate", "`generate` process, 250 after 250", "generate", {"prompt": 250, "frames": 250}),
         Case("evaluate", "`evaluate` process, 3 blocks of 6144", "evaluate"),
         Case("preprocess", "`preprocess` process", "preprocess", fairseq_precisions=("float32",)),
@@ -57,6 +58,10 @@ SUITES = {
         Case("batches", "An epoch's batches for 5 M pairs", "task_batches", fairseq_precisions=("float32",)),
         Case("speak", "Units for SpeechLM's 100 sample sentences", "task_speak"),
         Case("g2p", "Pronouncing 10,000 words", "task_g2p", fairseq_precisions=()),
+    ],
+    "audio": [
+        Case("encode", "Layer 6 of wav2vec 2.0 base, for a minute of stereo, against transformers", "audio_encode"),
+        Case("vocode", "Vocoding 20 s of stereo", "audio_vocode", fairseq_precisions=("float32",)),
     ],
     "gpu": [training("train", 3, 6144, steps=20), SAMPLING],
 }

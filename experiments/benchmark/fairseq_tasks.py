@@ -33,7 +33,7 @@ RECIPES = {
 
 
 def register_speechlm():
-    """Only its text-to-unit modules, since the others need an older fairseq. Today's loader passes one more argument."""
+    """Only its text-to-unit modules: the others need an older fairseq. Today's loader passes one more argument."""
     for name in ("speechlm", *(f"speechlm.{part}" for part in ("data", "tasks", "models", "criterions"))):
         sys.modules[name] = types.ModuleType(name)
         sys.modules[name].__path__ = [str(Path("speechlm", *name.split(".")))]

@@ -87,6 +87,16 @@ def decode(precision, prompts, frames, beam):
     return {"first": first, "seconds": seconds, "mean_run": sum(runs) / len(runs)}
 
 
+def stream(precision):
+    """3,200 frames change window three times."""
+    user = Path("text/train.unitA").read_text().split()[:3200]
+    model, start = unitjax.load("model", precision=precision), time.perf_counter()
+    live = model.stream(context=1500, top_k=20)
+    first = time.perf_counter() - start
+    seconds = timed(lambda index: live.step(user[4 * index : 4 * index + 4]), len(user) // 4)
+    return {"first": first, "seconds": seconds[1500 // 4 :], "worst": max(seconds)}
+
+
 def generate(precision, prompt, frames):
     flags = f"--checkpoint=model --input=prompts.jsonl --output=ours.jsonl --frames={frames} --top-k=20"
     command("generate", f"{flags} --precision={precision}")

@@ -13,7 +13,8 @@ import unitjax
 from tests.support import DIALOGUE
 from unitjax import UserError
 from unitjax.interop.fairseq import FairseqCheckpoint
-from unitjax.interop.torch_file import TorchFile, plain
+from unitjax.interop.inert import plain
+from unitjax.interop.torch_file import TorchFile
 from unitjax.tasks.dialogue import Dialogue
 
 

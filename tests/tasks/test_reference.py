@@ -28,7 +28,8 @@ def opened(name):
     checkpoint = read_checkpoint(DIALOGUE / f"{name}.pt", DIALOGUE / "bin")
     task = Dialogue.restore(checkpoint, choose_numerics("float32"))
     corpus = Corpus(open_split(DIALOGUE / "bin", "valid", task.channels), task.dictionaries, "")
-    examples = task.source(task.config.data, corpus, "valid", 4096, skip=False).examples
+    blocks = task.config.data.blocks(corpus, "valid", task.config.train.seed, 0, task.context)
+    examples = task.source(blocks, "valid", 4096, task.context, skip=False).examples
     lengths = examples.blocks.lengths
     return task, checkpoint.params, examples, examples.read(np.arange(len(lengths)), lengths.max(), 0)
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unitjax.errors import UserError, optional
+from unitjax.files import refuse_pointer
 
 _NPY_MAGIC = b"\x93NUMPY"
 
@@ -57,6 +58,8 @@ def read(location: str, root: Path) -> np.ndarray | Audio:
 
 
 def read_array(source: Any, name: object) -> np.ndarray:
+    if isinstance(source, Path):
+        refuse_pointer(source)
     try:
         array = np.lib.format.read_array(source if isinstance(source, io.BytesIO) else io.BytesIO(source.read_bytes()))
         array = array.astype(np.float32, casting="same_kind")

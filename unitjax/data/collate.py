@@ -1,6 +1,6 @@
 """Batches of examples that are already in memory, in few shapes, and windows over long ones."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +23,24 @@ def windows(total: int, context: int, first: int = 0) -> list[Window]:
     ends = list(range(total, first, -max(context // 2, 1)))[::-1]
     ends = ends[max(sum(end <= context for end in ends) - 1, 0) :]
     return [Window(max(end - context, 0), new, end) for new, end in zip([first, *ends], ends, strict=False)]
+
+
+def overlapping(
+    blocks: Iterable[np.ndarray], size: int, margin: int, hop: int = 1, field: int = 1
+) -> Iterator[tuple[np.ndarray, slice]]:
+    """Cuts a stream along its last axis into pieces of up to `size` frames, each with the frames to keep of it.
+
+    Those cover the stream once, and have `margin` frames on each side except at its ends. A frame is
+    `field` entries long, and starts `hop` after the one before.
+    """
+    span, first, held = (size - 1) * hop + field, 0, None
+    for block in blocks:
+        held = block if held is None else np.concatenate([held, block], -1)
+        while held.shape[-1] >= span + hop:
+            yield held[..., :span], slice(first, size - margin)
+            held, first = held[..., (size - 2 * margin) * hop :], margin
+    if held is not None and held.shape[-1] >= field:
+        yield held, slice(first, (held.shape[-1] - field) // hop + 1)
 
 
 def few_shapes(

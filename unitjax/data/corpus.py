@@ -1,5 +1,6 @@
 """A data folder: its channels, its dictionaries, and each split as aligned streams of ids."""
 
+import functools
 import itertools
 import logging
 import re
@@ -180,6 +181,16 @@ class Corpus:
         self.name = str(first[0].origin)
         self.sizes = np.concatenate([shard.file.sizes for shard in first])  # of lines, with their EOS
         self._shard_starts = np.cumsum([0] + [len(shard.file.stored) for shard in first])
+
+    @functools.cached_property
+    def _line_ends(self) -> np.ndarray:
+        return self.sizes.cumsum(dtype=np.int64)
+
+    def line(self, index: int, start: int = 0, frames: int | None = None) -> np.ndarray:
+        """Ids [channel, time] of up to `frames` frames of one line, without its EOS."""
+        end = int(self._line_ends[index]) - 1
+        first = end + 1 - int(self.sizes[index]) + start
+        return self.take(np.arange(first, end if frames is None else min(first + frames, end))[None])[0]
 
     def take(self, positions: np.ndarray) -> np.ndarray:
         """Stream positions [row, time] to ids [row, channel, time]."""

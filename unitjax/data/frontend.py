@@ -34,7 +34,8 @@ class Frontend:
     def __init__(self, config: SpeechConfig, statistics: dict[str, list[float]] | None):
         if config.use_audio_input and any(config.transforms.values()):
             raise UserError("transforms apply to features, so they cannot be used with use_audio_input.")
-        self.config, self._statistics = config, {name: np.float32(x) for name, x in (statistics or {}).items()}  # type: ignore[arg-type]
+        self.config = config
+        self._statistics = {name: np.array(x, np.float32) for name, x in (statistics or {}).items()}
         self.rate = config.use_sample_rate if config.use_audio_input else config.sample_rate
         self._per_channel = 1 if config.use_audio_input else config.input_feat_per_channel
         self.width = self._per_channel * config.input_transformed_channels
@@ -87,8 +88,8 @@ def spec_augment(x: np.ndarray, policy: SpecAugment, random: np.random.Generator
     """arXiv 1904.08779: a warp in time, then masks over bands of features and of frames."""
     frames, reach = len(x), policy.time_warp_W
     if 0 < 2 * reach < frames - 1:
-        anchor = random.integers(reach, frames - reach)
-        moved = anchor + random.integers(1 - reach, reach)
+        anchor = int(random.integers(reach, frames - reach))
+        moved = anchor + int(random.integers(1 - reach, reach))
         times = np.interp(np.arange(frames), [0, moved, frames - 1], [0, anchor, frames - 1])
         before = times.astype(int).clip(max=frames - 2)
         x = x[before] + (x[before + 1] - x[before]) * (times - before)[:, None]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from unitjax.errors import UserError
-from unitjax.files import replacing
+from unitjax.files import refuse_pointer, replacing
 
 _MMAP_MAGIC, _LEGACY_MAGIC, _HUFFMAN_MAGIC = b"MMIDIDX\0\0", b"TNTIDX\0\0", b"HUFFIDX\0\0"
 _MMAP_HEADER = struct.Struct("<9sQBQ")  # magic, version, type code, lines
@@ -52,6 +52,8 @@ def map_array(path: Path, dtype: Any, count: int, offset: int = 0) -> np.ndarray
 
 def open_indexed(prefix: Path) -> IndexedFile:
     index = idx_path(prefix)
+    refuse_pointer(index)
+    refuse_pointer(bin_path(prefix))
     with index.open("rb") as file:
         header = file.read(_LEGACY_HEADER.size)
     legacy = header.startswith(_LEGACY_MAGIC) and len(header) == _LEGACY_HEADER.size

@@ -8,6 +8,7 @@ from pathlib import Path
 from unitjax.data import corpus, pairs
 from unitjax.data.dictionary import Dictionary
 from unitjax.data.text import Shard, scan_text, write_shard
+from unitjax.data.units import Units
 from unitjax.errors import UserError
 
 
@@ -43,6 +44,7 @@ def prepare(
         if not dictionary.units().any():
             raise UserError(f"The dictionary for {data} would be empty.")
 
+        Units.in_folder(data).joined(Units.in_folder(destdir), data, destdir).write(staged)
         for channel in channels:
             _stage_dictionary(dictionary, channel, staged, destdir)
             for name, split in zip(names, found, strict=True):

@@ -3,7 +3,7 @@
 import ast
 import json
 import numbers
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sized
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +11,13 @@ import numpy as np
 
 from unitjax.data.corpus import Corpus
 from unitjax.data.dictionary import SPECIALS, UNK, Dictionary
+from unitjax.data.recordings import channel_names
 from unitjax.errors import UserError
 from unitjax.files import read_lines
 
 Record = Mapping[str, Any]
 FREE = -1  # a frame that the model is to fill
+_LABELS = ("audio", "id", "name", "rank", "sample", "score", "wav")
 
 
 def read_records(path: Path) -> Iterator[tuple[str, Record]]:
@@ -39,12 +41,60 @@ def read_records(path: Path) -> Iterator[tuple[str, Record]]:
         yield place, record
 
 
+def read_unit_lines(path: Path) -> Iterator[tuple[str, Record]]:
+    """Records, or else plain lines of one channel's units, each perhaps after NAME and a bar as fairseq writes them."""
+    if next(filter(None, map(str.strip, read_lines(path))), "{").startswith("{"):
+        yield from read_records(path)
+        return
+    for number, line in enumerate(read_lines(path), 1):
+        name, _, units = line.rpartition("|")
+        if line.strip():
+            yield f"{path}, line {number}", {"id": name.strip() or f"line{number}", "unit": units.strip()}
+
+
+def channel_symbols(record: Record, channel: str, place: str) -> list[str]:
+    if channel not in record:
+        hint = f" Its keys are {', '.join(map(str, record))}." if record else ""
+        raise UserError(f"{place}: there is no {channel}.{hint}")
+    units = record[channel]
+    if hasattr(units, "tolist"):
+        units = units.tolist()
+    if isinstance(units, list | tuple):
+        units = " ".join(map(str, units))
+    elif not isinstance(units, str | numbers.Integral):
+        raise UserError(f"{place}: {channel} must be a string of units, not {type(units).__name__}.")
+    return str(units).split()
+
+
+def unit_channels(record: Record, place: str) -> list[str]:
+    """With no model to name them: the keys that start with "unit", or else all but those that name or rank a record."""
+    names = sorted(key for key in record if str(key).lower().startswith("unit"))
+    if not (names := names or [key for key in record if key not in _LABELS]):
+        raise UserError(f"{place}: there is no key such as unitA.")
+    return names
+
+
+def channel_rows(dialogue: Any, place: str) -> dict[str, list[str]]:
+    """Each channel's symbols, from a record or from a list of channels."""
+    if not isinstance(dialogue, Mapping | list | tuple | np.ndarray):
+        raise UserError(f"{place}: expected a dict with a string of units for each channel.")
+    record: Any = (
+        dialogue if isinstance(dialogue, Mapping) else dict(zip(channel_names(len(dialogue)), dialogue, strict=True))
+    )
+    rows = {channel: channel_symbols(record, channel, place) for channel in unit_channels(record, place)}
+    _check_lengths(rows, place)
+    return rows
+
+
+def _check_lengths(channels: Mapping[str, Sized], place: str, hint: str = "") -> None:
+    if len({len(row) for row in channels.values()}) > 1:
+        lengths = ", ".join(f"{channel} has {len(row)} units" for channel, row in channels.items())
+        raise UserError(f"{place}: the channels differ in length: {lengths}.{hint}")
+
+
 def opening_frames(corpus: Corpus, frames: int, lines: int = 4) -> Iterator[np.ndarray]:
     """The start of a corpus's first lines, [channel, time], to try generation on."""
-    start = 0
-    for size in corpus.sizes[:lines].tolist():
-        yield corpus.take(start + np.arange(min(size - 1, frames))[None])[0]
-        start += size
+    return (corpus.line(index, 0, frames) for index in range(min(lines, len(corpus.sizes))))
 
 
 class Codec:
@@ -61,9 +111,7 @@ class Codec:
         if not isinstance(record, Mapping):
             raise UserError(f"{place}: expected a dict with the keys {', '.join(self._ids)}.")
         channels = {channel: self._encode_channel(record, channel, place, allow_free) for channel in self._ids}
-        if len({len(ids) for ids in channels.values()}) > 1:
-            lengths = ", ".join(f"{channel} has {len(ids)} units" for channel, ids in channels.items())
-            raise UserError(f"{place}: the channels differ in length: {lengths}. <unk> marks a frame to generate.")
+        _check_lengths(channels, place, " <unk> marks a frame to generate.")
         return np.array(list(channels.values()), np.int32)
 
     def decode(self, ids: np.ndarray) -> dict[str, str]:
@@ -71,16 +119,8 @@ class Codec:
         return {channel: dictionary.decode(row) for (channel, dictionary), row in pairs}
 
     def _encode_channel(self, record: Record, channel: str, place: str, allow_free: bool) -> list[int]:
-        if channel not in record:
-            hint = f" Its keys are {', '.join(map(str, record))}." if record else ""
-            raise UserError(f"{place}: there is no {channel}.{hint}")
-        units = record[channel]
-        if isinstance(units, list | tuple | np.ndarray):
-            units = " ".join(map(str, units))
-        elif not isinstance(units, str | numbers.Integral):
-            raise UserError(f"{place}: {channel} must be a string of units, not {type(units).__name__}.")
         known, ids = self._ids[channel], []
-        for frame, symbol in enumerate(str(units).split(), 1):
+        for frame, symbol in enumerate(channel_symbols(record, channel, place), 1):
             if symbol in known:
                 ids.append(known[symbol])
             elif symbol == SPECIALS[UNK]:

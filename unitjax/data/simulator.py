@@ -10,6 +10,7 @@ from pathlib import Path
 import filelock
 import numpy as np
 
+from unitjax.data.units import Units
 from unitjax.files import cache_folder, replacing
 
 CHANNELS = ("unitA", "unitB")
@@ -17,7 +18,7 @@ UNITS = 32
 SILENCE, TURN_END = 0, 3
 _BACKCHANNEL = np.repeat([1, 2], [5, 7])
 _SPLITS = {"train": 240, "valid": 12}
-_VERSION = 1  # names the cached corpus: raise it with any change here
+_VERSION = 2  # names the cached corpus: raise it with any change here
 
 
 class Simulator:
@@ -65,6 +66,7 @@ def simulated_corpus() -> Path:
     with filelock.FileLock(folder / ".lock"):
         if not all((folder / f"{split}.{channel}").exists() for split in _SPLITS for channel in CHANNELS):
             simulator = Simulator()
+            Units(silent_units=(SILENCE,)).write(folder)
             for split, count in _SPLITS.items():
                 conversations = [simulator.conversation(1500) for _ in range(count)]
                 for index, channel in enumerate(CHANNELS):

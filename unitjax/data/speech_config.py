@@ -8,10 +8,9 @@ import pydantic
 
 from unitjax.data.yaml_file import Section, YamlFile, beside
 from unitjax.errors import UserError
-from unitjax.options import Count, Natural, Weight
+from unitjax.options import Count, Natural, SampleRate, Weight
 
 Transform = Literal["utterance_cmvn", "global_cmvn", "specaugment", "delta_deltas"]
-SampleRate = Annotated[int, pydantic.Field(ge=1000, le=384_000)]
 Few = Annotated[Natural, pydantic.Field(le=1000)]
 
 

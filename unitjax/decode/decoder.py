@@ -17,9 +17,10 @@ from unitjax.data.plan import round_up
 from unitjax.data.records import FREE
 from unitjax.decode import sampling
 from unitjax.decode.beam import beam_search
-from unitjax.decode.options import DecodeOptions
+from unitjax.decode.options import DecodeOptions, SamplingOptions
 from unitjax.decode.rules import Rules
 from unitjax.decode.state import PromptedModel, Prompts, read_prompts
+from unitjax.decode.stream import Stream, StreamPrograms
 from unitjax.sharding import AcrossRows, unstack
 
 log = logging.getLogger(__name__)
@@ -51,7 +52,8 @@ class Decoder:
         def sample(batch: Any, weights: Any, rules: Rules, seed: Any, top_p: Any, prefill: int, top_k: Any) -> Any:
             model, prompts, salts = bind(weights), _prompts(batch), batch["salts"]
             start = read_prompts(model, prompts, rules, salts.shape[1], prefill)
-            return sampling.sample(model, prompts, rules, start, jax.random.key(seed), salts, top_k=top_k, top_p=top_p)
+            key = jax.random.key(seed)
+            return sampling.sample(model, prompts, rules, start, key, salts, top_k=top_k, top_p=top_p)[0].frames
 
         def search(batch: Any, weights: Any, rules: Rules, prefill: int, beam: int) -> Any:
             model, prompts = bind(weights), _prompts(batch)
@@ -59,6 +61,10 @@ class Decoder:
 
         self.sample_batch = AcrossRows(sample, mesh, static=("prefill", "top_k"))
         self.search_batch = AcrossRows(search, mesh, static=("prefill", "beam"))
+        self._stream_programs = StreamPrograms(bind, mesh)
+
+    def stream(self, weights: Any, context: int, options: SamplingOptions) -> Stream:
+        return Stream(self._stream_programs, weights, self._rules_for(options), context, options)
 
     def sample(self, weights: Any, prompts: Sequence[np.ndarray], options: DecodeOptions) -> list[np.ndarray]:
         """For each prompt [channel, time], its samples [sample, channel, time + frames]."""
@@ -72,7 +78,7 @@ class Decoder:
             drawn[prompt.tobytes()] += count
             sharing = count if count <= _MOST_SHARING and total <= min(2 * known, self._context) else 1
             spans = windows(total, self._context, known)
-            salts = _salts(given, draws).reshape(count // sharing, sharing, total)
+            salts = sampling.Salter(draws)(given).reshape(count // sharing, sharing, total)
             jobs.append([_Job(np.repeat(given[None], sharing, 0), spans, rows) for rows in salts])
 
         call = functools.partial(self.sample_batch, top_k=options.top_k)
@@ -105,7 +111,7 @@ class Decoder:
             results.append(Beams(frames[..., :-1], scores, scores.sum((1, 2), dtype=np.float64) / divisor))
         return results
 
-    def _rules_for(self, options: DecodeOptions) -> Rules:
+    def _rules_for(self, options: SamplingOptions) -> Rules:
         return dataclasses.replace(
             self._rules,
             duration_temperature=options.duration_temperature,
@@ -161,10 +167,3 @@ def _row(job: _Job, window: Window) -> dict[str, Any]:
 
 def _known(given: np.ndarray) -> int:
     return int(np.append((given == FREE).any(0), True).argmax())
-
-
-def _salts(given: np.ndarray, draws: np.ndarray) -> np.ndarray:
-    """A number for each draw and frame that depends on nothing but the draw and what is given up to that frame."""
-    factors = np.random.RandomState(0).randint(2**32, size=given.T.shape, dtype=np.uint32) | 1
-    history = np.cumsum((factors * (given.T + 2).astype(np.uint32)).sum(1, dtype=np.uint32), dtype=np.uint32)
-    return history + draws.astype(np.uint32)[:, None] * np.uint32(0x9E3779B9)

@@ -1,5 +1,7 @@
 """Decoding options, with the same names in Python and on the command line."""
 
+import functools
+import logging
 from typing import Annotated
 
 import pydantic
@@ -10,30 +12,41 @@ _SAMPLING_ONLY = ("samples", "top_k", "top_p")
 _BEAM_ONLY = ("lenpen", "unnormalized")
 
 
+@functools.cache
+def _note_unused_seed(seed: int) -> None:
+    """Scripts pass a seed to every command, so it is no error."""
+    if seed:
+        logging.getLogger(__name__).warning("seed has no effect: beam search draws nothing at random.")
+
+
 @options
-class DecodeOptions:
-    frames: Annotated[Natural, pydantic.Field(le=10**7)] = 250
-    """New frames after each prompt."""
+class SamplingOptions:
     seed: Natural = 0
     """Seed for sampling."""
-    samples: Annotated[Count, pydantic.Field(le=10**5)] | None = None
-    """Draw this many samples for each prompt."""
     temperature: Positive | tuple[Positive, ...] | dict[str, Positive] = 1.0
     """Divides the logits: one value, or one for each channel in the order of their sorted names."""
     top_k: Count | None = None
     """Sample among this many of the likeliest units; 1 is greedy."""
     top_p: Annotated[Positive, pydantic.Field(le=1)] | None = None
     """Sample among the fewest units that together have this probability."""
+    duration_temperature: Positive = 1.0
+    """Divides the predicted durations; above 1 speeds speech up."""
+    no_repeat_ngram_size: Annotated[Natural, pydantic.Field(le=64)] = 0
+    """Never repeat a sequence of this many runs within a channel."""
+
+
+@options
+class DecodeOptions(SamplingOptions):
+    frames: Annotated[Natural, pydantic.Field(le=10**7)] = 250
+    """New frames after each prompt."""
+    samples: Annotated[Count, pydantic.Field(le=10**5)] | None = None
+    """Draw this many samples for each prompt."""
     beam: Annotated[Count, pydantic.Field(le=1024)] | None = None
     """Search with this many beams instead of sampling."""
     lenpen: float = 1.0
     """A beam's score is divided by its length to this power."""
     unnormalized: bool = False
     """Do not divide beam scores by the length."""
-    duration_temperature: Positive = 1.0
-    """Divides the predicted durations; above 1 speeds speech up."""
-    no_repeat_ngram_size: Annotated[Natural, pydantic.Field(le=64)] = 0
-    """Never repeat a sequence of this many runs within a channel."""
     max_tokens: Count | None = None
     """Cached frames in one batch, over all devices; by default what fits in memory."""
 
@@ -42,6 +55,7 @@ class DecodeOptions:
             refuse_set(self, _BEAM_ONLY, "applies only to beam search; set beam")
         else:
             refuse_set(self, _SAMPLING_ONLY, "applies only to sampling; leave out beam")
+            _note_unused_seed(self.seed)
         if self.unnormalized:
             refuse_set(self, ["lenpen"], "has no effect on unnormalized scores")
 
@@ -87,7 +101,8 @@ class SearchOptions:
         if self.sampling:
             refuse_set(self, ("beam", *_BEAM_ONLY), "applies only to beam search; leave out sampling")
         else:
-            refuse_set(self, ("seed", *_SAMPLING_ONLY), "applies only to sampling; set sampling")
+            refuse_set(self, _SAMPLING_ONLY, "applies only to sampling; set sampling")
+            _note_unused_seed(self.seed)
         if self.unnormalized:
             refuse_set(self, ["lenpen"], "has no effect on unnormalized scores")
         if self.match_source_len:

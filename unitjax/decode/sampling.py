@@ -10,12 +10,29 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from unitjax.decode.rules import Rules
 from unitjax.decode.state import Hypotheses, Model, Prompts, Start, advance, frames_at, read_chunk
 
 CHUNK = 5
+
+
+class Salter:
+    """Gives each of `draws` a number for each frame, which depends on nothing but what is given up to that frame."""
+
+    def __init__(self, draws: np.ndarray):
+        self._random = np.random.RandomState(0)
+        self._latest = draws.astype(np.uint32)[:, None] * np.uint32(0x9E3779B9)
+
+    def __call__(self, given: np.ndarray) -> np.ndarray:
+        """The next frames [C, T], negative where they are free, to salts [draw, T]."""
+        factors = self._random.randint(2**32, size=given.T.shape, dtype=np.uint32) | 1
+        terms = (factors * (given.T + 2).astype(np.uint32)).sum(1, dtype=np.uint32)
+        salts = self._latest + terms.cumsum(dtype=np.uint32)
+        self._latest = salts[:, -1:] if given.size else self._latest
+        return salts
 
 
 def sample(
@@ -29,8 +46,8 @@ def sample(
     top_k: int | None = None,
     top_p: Array | float | None = None,
     chunk: int = CHUNK,
-) -> Array:
-    """Frames [B, K, C, T]. `salts` [B, K, T] are folded into the key to give each frame's draw.
+) -> tuple[Hypotheses, Any]:
+    """The finished samples, and the cache. `salts` [B, K, T] are folded into the key to give each frame's draw.
 
     Where a sample may end, its end symbol is repeated after it.
     """
@@ -61,7 +78,7 @@ def sample(
     def unfinished(carry: tuple[Hypotheses, Any]) -> Array:
         return (carry[0].length < prompts.total[:, None]).any()
 
-    return lax.while_loop(unfinished, extend, (start.state, start.cache))[0].frames
+    return lax.while_loop(unfinished, extend, (start.state, start.cache))
 
 
 def keep_likeliest(scores: Array, top_k: int | None, top_p: Array | float | None) -> Array:

@@ -64,7 +64,8 @@ class SequenceDecoder:
         def sample(batch: Any, weights: Any, rules: Rules, temperature: Any, draw: Any, top_k: Any, slots: int) -> Any:
             (model, prompts, start), (seed, top_p) = begin(batch, weights, temperature, 1, slots), draw
             key = jax.random.key(seed)
-            return sampling.sample(model, prompts, rules, start, key, batch["salts"], top_k=top_k, top_p=top_p, chunk=1)
+            limits: dict[str, Any] = {"top_k": top_k, "top_p": top_p, "chunk": 1}
+            return sampling.sample(model, prompts, rules, start, key, batch["salts"], **limits)[0].frames
 
         self.search_batch = AcrossRows(search, mesh, static=("beam", "slots"))
         self.sample_batch = AcrossRows(sample, mesh, static=("top_k", "slots"))

@@ -23,7 +23,7 @@ def read_config(checkpoint: FairseqCheckpoint) -> dict[str, dict[str, Any]]:
     # The original applies each limit to the other side.
     model["max_source_positions"] = settings.get("max_target_positions", ModelConfig.max_source_positions)
     model["max_target_positions"] = settings.get("max_source_positions", ModelConfig.max_target_positions)
-    loss = {name: settings[name] for name in ("label_smoothing", "dur_loss_weight") if name in settings}
+    loss: dict[str, Any] = {name: settings[name] for name in ("label_smoothing", "dur_loss_weight") if name in settings}
     return {"data": {"path": ""}, "model": model, "loss": loss}
 
 
@@ -41,10 +41,7 @@ def read_params(checkpoint: FairseqCheckpoint, model: ModelConfig) -> dict[str, 
             params |= checkpoint.norm(f"{ours}.feed_forward_norm", f"{theirs}.ffn.layer_norm")
     for name in ("duration", *model.contours):
         ours, theirs = name if name == "duration" else f"contours.{name}", f"{_ADAPTOR}.{name}_predictor"
-        params |= checkpoint.linear(f"{ours}.output", f"{theirs}.proj")
-        for index in range(2):
-            params |= checkpoint.convolution(f"{ours}.convolutions.{index}", f"{theirs}.conv{index + 1}.0")
-            params |= checkpoint.norm(f"{ours}.norms.{index}", f"{theirs}.ln{index + 1}")
+        params |= checkpoint.predictor(ours, theirs)
         if name != "duration":
             params[f"{ours}.embedding"] = take(f"{_ADAPTOR}.embed_{name}.weight")
     if SPEAKER_MIX in checkpoint.weights:

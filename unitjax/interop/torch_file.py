@@ -1,13 +1,8 @@
-"""Reads PyTorch's `.pt` files, zip or legacy, without PyTorch and without running anything in them.
-
-The unpickler imports nothing. Whatever class or function the file names becomes an `Inert` that only
-records what it was given.
-"""
+"""Reads PyTorch's `.pt` files, zip or legacy, without PyTorch and without running anything in them."""
 
 import io
 import math
 import mmap
-import pickle
 import struct
 import zipfile
 from pathlib import Path
@@ -17,9 +12,10 @@ import ml_dtypes
 import numpy as np
 
 from unitjax.errors import UserError
+from unitjax.files import refuse_pointer
+from unitjax.interop.inert import InertUnpickler
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
-_MAX_NESTING = 32
 _STORAGE_TYPES = {
     "FloatStorage": np.float32,
     "HalfStorage": np.float16,
@@ -34,40 +30,15 @@ _STORAGE_TYPES = {
 }
 
 
-class Inert:
-    """Stands in for any object. Its class has the original's name."""
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> "Inert":
-        self = super().__new__(cls)
-        self.args, self.state, self.entries = args, None, {}
-        return self
-
-    args: tuple[Any, ...]
-    state: Any
-    entries: dict[Any, Any]
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        self.entries[key] = value
-
-    def append(self, value: Any) -> None:
-        self.entries[len(self.entries)] = value
-
-
 class _Storage(NamedTuple):
     dtype: np.dtype
     key: str
 
 
-class _Unpickler(pickle._Unpickler):  # the C one allocates whatever memo size a file claims
+class _Unpickler(InertUnpickler):
     def __init__(self, file: Any):
-        super().__init__(file, encoding="utf-8")
+        super().__init__(file)
         self.storages: dict[str, _Storage] = {}
-
-    def find_class(self, module: str, name: str) -> type:
-        return type(name, (Inert,), {})
 
     def persistent_load(self, identity: Any) -> _Storage:
         _, kind, key, *_ = identity
@@ -78,15 +49,17 @@ class _Unpickler(pickle._Unpickler):  # the C one allocates whatever memo size a
 class TorchFile:
     def __init__(self, path: Path):
         self.path = path
+        refuse_pointer(path)
         with path.open("rb") as file:
-            start = file.read(64)
-            if start.startswith(b"version https://git-lfs"):
-                raise UserError(f"{path} is a Git LFS pointer, not the checkpoint. Run `git lfs pull`.")
+            start = file.read(2)
             try:
                 self._bytes = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
                 self.root, self._extents = self._read_zip(file) if start.startswith(b"PK") else self._read_legacy()
             except Exception as error:  # a damaged pickle can fail in any way
                 raise UserError(f"{path} is damaged or is not a PyTorch checkpoint ({error!r:.80}).") from None
+
+    def arrays(self, state: dict[Any, Any], skip: tuple[str, ...] = ()) -> dict[str, np.ndarray]:
+        return {str(name): self.array(value) for name, value in state.items() if not str(name).endswith(skip)}
 
     def array(self, tensor: Any) -> np.ndarray:
         """The values of a tensor found under `root`, as a read-only view of the file."""
@@ -135,20 +108,3 @@ class TorchFile:
         if start + size > len(self._bytes):
             raise ValueError("it is cut short")
         return start, size
-
-
-def plain(value: Any) -> Any:
-    """Unwraps one level: ordered dicts, namespaces and OmegaConf nodes to dicts, lists or their value."""
-    for _ in range(_MAX_NESTING):
-        if not isinstance(value, Inert):
-            return value
-        value = _contents(value)
-    return None
-
-
-def _contents(value: Inert) -> Any:
-    if value.entries:
-        return value.entries
-    if isinstance(value.state, dict):
-        return next((value.state[key] for key in ("_content", "_val") if key in value.state), value.state)
-    return value.args[0] if len(value.args) == 1 else None  # an enum

@@ -57,7 +57,7 @@ def attend_to_cache(queries: Array, cache: KeyValues, visible: Array, platform: 
     """Scaled queries [row, head, frame, d] over the blocks of slots that are in use."""
     rows, _, capacity, _ = cache.keys.shape
     if capacity < SLOT_BLOCK and (capacity % SMALL_BLOCK or capacity == SMALL_BLOCK):
-        softmax = absorb_keys(None, queries, *map(from_bits, cache), visible[:, None])
+        softmax = absorb_keys(None, queries, from_bits(cache.keys), from_bits(cache.values), visible[:, None])
         return softmax.weighted / softmax.total
     block = math.gcd(capacity, SLOT_BLOCK if capacity >= SLOT_BLOCK else SMALL_BLOCK)
     group = 1 if platform == "cpu" and block == SLOT_BLOCK else rows  # alone, a large block stays in the core's cache

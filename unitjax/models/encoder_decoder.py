@@ -18,7 +18,7 @@ from unitjax.decode.state import Prediction
 from unitjax.models.cache import Slots
 from unitjax.models.dropout import Noise, split
 from unitjax.models.layers import LayerCache, Sight, TransformerLayer
-from unitjax.models.linear import Convolution, Linear, table
+from unitjax.models.linear import Convolution, Linear, Taps, table
 from unitjax.models.numerics import Numerics, project
 from unitjax.models.speaker import SpeakerMixer, Speakers
 from unitjax.models.stack import Stack
@@ -56,7 +56,7 @@ class SpeechEncoder(Stack):
         super().__init__(config.stack("encoder", tokens=False), lambda _: TransformerLayer(layer, rngs), rngs)
         widths = [features, *[config.conv_channels // 2] * (len(kernels) - 1), layer.width]
         self.subsampler = nnx.List(
-            Convolution(inputs, 2 * outputs, kernel, numerics, rngs, stride=2, gain=1 / 3)
+            Convolution(inputs, 2 * outputs, Taps(kernel, stride=2), numerics, rngs, gain=1 / 3)
             for (inputs, outputs), kernel in zip(itertools.pairwise(widths), kernels, strict=True)
         )
         self.speaker = SpeakerMixer(layer.width, speakers, numerics, rngs) if speakers else None

@@ -25,10 +25,11 @@ class Ensemble:
         return self._combine([member(tokens)[0] for member in self._members])
 
     def prefill(self, tokens: Array, slots: int) -> tuple[Prediction, Any]:
-        rows, channels, _ = tokens.shape
-        return self._predict(
-            [member(tokens, cache=member.empty_cache(rows, channels, slots)) for member in self._members]
-        )
+        pairs = zip(self._members, self.empty_cache(len(tokens), tokens.shape[1], slots), strict=True)
+        return self._predict([member(tokens, cache=own) for member, own in pairs])
+
+    def empty_cache(self, rows: int, channels: int, slots: int) -> Any:
+        return tuple(member.empty_cache(rows, channels, slots) for member in self._members)
 
     def step(self, tokens: Array, positions: Array, cache: Any, write: Array, visible: Array) -> tuple[Prediction, Any]:
         pairs, slots = zip(self._members, cache, strict=True), Slots(write, visible)

@@ -14,7 +14,7 @@ from jax import Array
 
 from unitjax.models.dropout import Noise, dropout, split
 from unitjax.models.layers import LayerSettings, Sight, TransformerLayer
-from unitjax.models.linear import Convolution, Linear, table
+from unitjax.models.linear import Convolution, Linear, Taps, table
 from unitjax.models.norm import LayerNorm
 from unitjax.models.numerics import Numerics
 from unitjax.models.speaker import SpeakerMixer, Speakers
@@ -71,6 +71,10 @@ class ModelConfig:
             raise ValueError("fft_kernel_size and var_pred_kernel_size must be odd.")
 
     @property
+    def predictor(self) -> tuple[int, int, int, float]:
+        return self.encoder_embed_dim, self.var_pred_hidden_dim, self.var_pred_kernel_size, self.var_pred_dropout
+
+    @property
     def contours(self) -> list[str]:
         return [name for name, used in (("pitch", self.use_pitch), ("energy", self.use_energy)) if used]
 
@@ -87,11 +91,10 @@ class Sizes(NamedTuple):
 class Predictor(nnx.Module):
     """One number for each phone."""
 
-    def __init__(self, config: ModelConfig, numerics: Numerics, rngs: nnx.Rngs):
-        width, kernel, self.rate = config.var_pred_hidden_dim, config.var_pred_kernel_size, config.var_pred_dropout
-        inputs = (config.encoder_embed_dim, width)
-        self.convolutions = nnx.List(Convolution(size, width, kernel, numerics, rngs) for size in inputs)
-        self.norms = nnx.List(LayerNorm(width) for _ in inputs)
+    def __init__(self, inputs: int, width: int, kernel: int, rate: float, numerics: Numerics, rngs: nnx.Rngs):
+        self.rate = rate
+        self.convolutions = nnx.List(Convolution(size, width, Taps(kernel), numerics, rngs) for size in (inputs, width))
+        self.norms = nnx.List(LayerNorm(width) for _ in self.convolutions)
         self.output = Linear(width, 1, Numerics(platform=numerics.platform), rngs)  # durations need float32
 
     def __call__(self, x: Array, lengths: Array, noise: Noise | None) -> Array:
@@ -104,7 +107,7 @@ class Contour(Predictor):
     """Pitch or energy: a predictor, and an embedding of the value."""
 
     def __init__(self, config: ModelConfig, span: tuple[float, float], numerics: Numerics, rngs: nnx.Rngs):
-        super().__init__(config, numerics, rngs)
+        super().__init__(*config.predictor, numerics, rngs)
         self.span, self.embedding = span, table(config.var_pred_n_bins, config.encoder_embed_dim, rngs)
 
     def embed(self, values: Array) -> Array:
@@ -143,7 +146,7 @@ class FastSpeech(nnx.Module):
             config, config.encoder_layers, config.encoder_attention_heads, config.dropout, numerics, rngs
         )
         self.speaker = SpeakerMixer(width, sizes.speakers, numerics, rngs) if sizes.speakers else None
-        self.duration = Predictor(config, numerics, rngs)
+        self.duration = Predictor(*config.predictor, numerics, rngs)
         self.contours = nnx.Dict({name: Contour(config, sizes.ranges[name], numerics, rngs) for name in self.names})
         self.decoder = Blocks(config, config.decoder_layers, config.decoder_attention_heads, 0.0, numerics, rngs)
         self.output = Linear(width, sizes.outputs, numerics, rngs)

@@ -13,7 +13,7 @@ from jax import Array
 from unitjax.models.attention import attention, heads_first, recall
 from unitjax.models.cache import KeyValues, Slots
 from unitjax.models.dropout import Noise, dropout, split
-from unitjax.models.linear import Convolution, Linear, masked, within
+from unitjax.models.linear import Convolution, Linear, Taps, masked, within
 from unitjax.models.norm import LayerNorm
 from unitjax.models.numerics import Numerics, to_bits
 
@@ -29,9 +29,16 @@ def _relu(x: Array) -> Array:
 # Told from the output, which the next product keeps anyway, the slope needs no array of its own.
 _relu.defjvps(lambda tangent, out, x: jnp.where(to_bits(out) != 0, tangent, 0))
 
-_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+
+def _gelu(x: Array) -> Array:
+    """JAX's own goes through erfc, at twice the cost."""
+    wide = x.astype(jnp.float32)
+    return (0.5 * wide * (1 + jax.lax.erf(wide * 0.5**0.5))).astype(x.dtype)
+
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": _relu,
-    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu": _gelu,
     "gelu_accurate": jax.nn.gelu,  # fairseq's two names for the tanh approximation
     "gelu_fast": jax.nn.gelu,
     "swish": jax.nn.silu,
@@ -119,7 +126,7 @@ class FeedForward(nnx.Module):
     def __init__(self, settings: LayerSettings, rngs: nnx.Rngs):
         def linear(inputs: int, outputs: int) -> Linear:
             if settings.kernel > 1:
-                return Convolution(inputs, outputs, settings.kernel, settings.numerics, rngs)
+                return Convolution(inputs, outputs, Taps(settings.kernel), settings.numerics, rngs)
             return Linear(inputs, outputs, settings.numerics, rngs)
 
         self.settings = settings
@@ -128,7 +135,7 @@ class FeedForward(nnx.Module):
 
     def __call__(self, x: Array, noise: Noise | None, lengths: Array | None = None) -> Array:
         settings, lengths = self.settings, lengths if self.settings.kernel > 1 else None
-        hidden = _ACTIVATIONS[settings.activation](self.expand(masked(x, lengths)).astype(settings.numerics.dtype))
+        hidden = ACTIVATIONS[settings.activation](self.expand(masked(x, lengths)).astype(settings.numerics.dtype))
         return self.contract(masked(dropout(hidden, settings.activation_dropout, noise), lengths))
 
 

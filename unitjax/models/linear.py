@@ -1,13 +1,15 @@
 """Linear maps over states [row, channel, time, width]: of one frame, and of a window of frames."""
 
+import functools
 import math
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
-from unitjax.models.numerics import Numerics, project
+from unitjax.models.numerics import Numerics, moved, project
 from unitjax.sharding import keep_rows_spread
 
 
@@ -40,36 +42,57 @@ class Linear(nnx.Module):
     ):
         bound = math.sqrt(3 * gain / inputs)
         self.weight = nnx.Param(jax.random.uniform(rngs.params(), (outputs, inputs), minval=-bound, maxval=bound))
-        self.bias = nnx.Param(jnp.zeros(outputs)) if bias else None
+        self.bias: Any = nnx.Param(jnp.zeros(outputs)) if bias else None
         self.numerics = numerics
 
     def __call__(self, x: Array) -> Array:
-        y = project(x.astype(self.numerics.dtype), self.weight[...], self.numerics)
+        return self._finish(project(x.astype(self.numerics.dtype), self.weight[...], self.numerics))
+
+    def _finish(self, y: Array) -> Array:
         return keep_rows_spread(y if self.bias is None else y + self.bias[...])
 
 
-class Convolution(Linear):
-    """A weight [out, kernel * in] over time, as one matrix product. It reads padding as zeros.
+class Taps(NamedTuple):
+    """Where a convolution reads. Frame t is centred on frame t * stride of the input, or starts there if `valid`."""
 
-    Frame t is centred on frame t * stride of the input.
+    kernel: int
+    stride: int = 1
+    dilation: int = 1
+    valid: bool = False  # only windows that lie inside the input
+
+    def frames(self, time: Any) -> Any:
+        return (time - 1 - self.valid * self.dilation * (self.kernel - 1)) // self.stride + 1
+
+    def gather(self, x: Array, count: int, frames: int) -> Array:
+        """The first `count` taps of each frame, side by side."""
+        first = 0 if self.valid else -(self.kernel // 2)
+        offsets = [(first + tap) * self.dilation for tap in range(count)]
+        return moved(lambda x: jnp.concatenate([shifted(x, at, self.stride, frames) for at in offsets], -1), x)
+
+
+def convolve(x: Array, weight: Array, taps: Taps, numerics: Numerics) -> Array:
+    """A weight [out, kernel * in] over time, as one matrix product.
+
+    Some taps are gathered before it and the others added up after it, whichever way moves the least memory.
     """
+    (kernel, stride, dilation, _), outputs, frames = taps, len(weight), taps.frames(x.shape[2])
+    choices = [count for count in range(1, kernel + 1) if kernel % count == 0 and (stride == 1 or count == kernel)]
+    gathered = min(choices, key=lambda count: count * x.shape[3] + 2 * kernel // count * outputs)
+    windows = taps.gather(x.astype(numerics.dtype), gathered, frames + (kernel - gathered) * dilation)
+    if gathered == kernel:
+        return project(windows, weight, numerics)
+    by_shift = moved(lambda w: jnp.concatenate(jnp.split(w, kernel // gathered, 1)), weight)
+    parts = jnp.split(project(windows, by_shift, numerics), kernel // gathered, -1)
+    shifts = (part[:, :, index * gathered * dilation :][:, :, :frames] for index, part in enumerate(parts))
+    return functools.reduce(jnp.add, shifts)
 
-    def __init__(
-        self,
-        inputs: int,
-        outputs: int,
-        kernel: int,
-        numerics: Numerics,
-        rngs: nnx.Rngs,
-        *,
-        stride: int = 1,
-        gain: float = 1.0,
-    ):
-        super().__init__(kernel * inputs, outputs, numerics, rngs, gain=gain)
-        self.kernel, self.stride = kernel, stride
+
+class Convolution(Linear):
+    """It reads padding as zeros."""
+
+    def __init__(self, inputs: int, outputs: int, taps: Taps, numerics: Numerics, rngs: nnx.Rngs, *, gain: float = 1.0):
+        super().__init__(taps.kernel * inputs, outputs, numerics, rngs, gain=gain)
+        self.taps = nnx.static(taps)
 
     def __call__(self, x: Array, lengths: Array | None = None) -> Array:
-        x = masked(x, lengths).astype(self.numerics.dtype)
-        offsets = [tap - self.kernel // 2 for tap in range(self.kernel)]
-        frames = -(-x.shape[2] // self.stride)
-        return super().__call__(jnp.concatenate([shifted(x, offset, self.stride, frames) for offset in offsets], -1))
+        return self._finish(convolve(masked(x, lengths), self.weight[...], self.taps, self.numerics))

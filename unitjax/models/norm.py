@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from unitjax.models.numerics import row_sums
 
-_EPSILON = 1e-5
+EPSILON = 1e-5
 _dot = functools.partial(jnp.dot, precision=lax.Precision.HIGHEST)
 
 
@@ -28,7 +28,7 @@ def _normalize(x: Array, scale: Array, bias: Array) -> Array:
 
 def _forward(x: Array, scale: Array, bias: Array) -> tuple[Array, tuple[Array, ...]]:
     mean = row_sums(x) / len(scale)
-    gain = lax.rsqrt(jnp.maximum(row_sums(x * x) / len(scale) - mean * mean, 0) + _EPSILON)
+    gain = lax.rsqrt(jnp.maximum(row_sums(x * x) / len(scale) - mean * mean, 0) + EPSILON)
     return (x - mean) * gain * scale + bias, (x, mean, gain, scale)
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -31,6 +32,15 @@ def to_bits(x: Array) -> Array:
 
 def from_bits(bits: Array) -> Array:
     return lax.bitcast_convert_type(bits, {2: jnp.bfloat16, 4: jnp.float32}[bits.dtype.itemsize])
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def moved(move: Callable[[Array], Array], x: Array) -> Array:
+    """Applies a function that only rearranges, or pads with zeros, to the bits of `x`."""
+    return from_bits(move(to_bits(x)))
+
+
+moved.defjvp(lambda move, primals, tangents: (moved(move, *primals), move(*tangents)))
 
 
 def product(equation: str, left: Array, right: Array, dtype: Any) -> Array:

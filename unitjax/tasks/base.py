@@ -78,7 +78,9 @@ class Task(abc.ABC):
         """Checks that the weights fit the config, and takes the author's paths out of it."""
         config = cls.restore(checkpoint, Numerics()).config
         paths = {name: value for name, value in flatten(as_json(config)).items() if name.startswith("data.")}
-        changes = {name: Path(value).name for name, value in paths.items() if isinstance(value, str) and "/" in value}
+        changes: dict[str, Any] = {
+            name: Path(value).name for name, value in paths.items() if isinstance(value, str) and "/" in value
+        }
         changes |= {"data.path": config.data.path and "", "train.finetune_from_model": None}
         return dataclasses.replace(
             checkpoint, manifest=manifest(override(config, changes), checkpoint.manifest["assets"])

@@ -83,7 +83,7 @@ class Chain:
 
     def _words(self, sentence: str) -> list[str]:
         """Punctuation goes, and compounds are split, unless the lexicon has the word as it is written."""
-        words = []
+        words: list[Any] = []
         for token in _key(sentence).split():
             bare = _PUNCTUATION.sub("", token)
             known = next((form for form in (token, bare) if form in self._lexicon), None) if bare else None

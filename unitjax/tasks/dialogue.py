@@ -11,11 +11,13 @@ from typing import Any, ClassVar
 from unitjax import runtime, tasks
 from unitjax.command_options import COMMANDS
 from unitjax.data import corpus
+from unitjax.data.blocks import Blocks
 from unitjax.data.dialogue import DataConfig, DialogueExamples, check_lengths, new_dictionary
 from unitjax.data.dictionary import Dictionary
 from unitjax.data.pipeline import Source
 from unitjax.data.plan import BatchPlan
 from unitjax.data.records import Codec, opening_frames
+from unitjax.data.units import Units
 from unitjax.errors import UserError
 from unitjax.interop import speech_dlm
 from unitjax.interop.fairseq import FairseqCheckpoint
@@ -62,7 +64,7 @@ class Dialogue(Task):
 
     def __init__(self, config: Any, assets: Assets, numerics: Numerics):
         super().__init__(config, assets, numerics)
-        self.channels = list(self.dictionaries)
+        self.channels, self.units = list(self.dictionaries), Units.of_assets(assets)
         weights = config.loss.channel_weights
         if weights is not None and len(weights) != len(self.channels):
             raise UserError(f"loss.channel_weights needs one weight for each of {', '.join(self.channels)}.")
@@ -96,15 +98,12 @@ class Dialogue(Task):
         model = self.blueprint.bind(params)
         return self.criterion.sums(model.predict(model(batch["source"], noise=noise)[0]), batch)
 
-    def source(
-        self, data: DataConfig, frames: corpus.Corpus, split: str, max_tokens: int, *, skip: bool, context: int = 0
-    ) -> Source:
-        blocks = data.blocks(frames, split, self.config.train.seed, context, self.context)
-        check_lengths(blocks, self.context, frames.name, skip=skip)
+    def source(self, blocks: Blocks, name: str, max_tokens: int, limit: int, *, skip: bool) -> Source:
+        check_lengths(blocks, limit, name, skip=skip)
         examples = DialogueExamples(
             blocks, self.config.loss.delayed_duration_target, self.config.loss.max_target_durations
         )
-        return Source(examples, BatchPlan(blocks.lengths, max_tokens, max_length=self.context))
+        return Source(examples, BatchPlan(blocks.lengths, max_tokens, max_length=limit))
 
 
 def _train(config: Config, workdir: str | os.PathLike[str]) -> loop.Outcome:
@@ -133,18 +132,22 @@ def _train(config: Config, workdir: str | os.PathLike[str]) -> loop.Outcome:
         else:
             dictionary, origin = new_dictionary(folders[0], channels, training, validation)
             dictionaries = dict.fromkeys(channels, dictionary)
-        dialogue = Dialogue(config, dictionary_assets(dictionaries), numerics)
+        dialogue = Dialogue(config, dictionary_assets(dictionaries) | _units(folders, run, parent).assets(), numerics)
         if parent:
             dialogue.blueprint.check(parent.params, parent.origin)
 
+        def source(frames: corpus.Corpus, split: str, max_tokens: int, skip: bool) -> Source:
+            blocks = data.blocks(frames, split, config.train.seed, 0, dialogue.context)
+            return dialogue.source(blocks, frames.name, max_tokens, dialogue.context, skip=skip)
+
         update_frames = data.max_tokens * config.train.update_freq
         corpora = [corpus.Corpus(split, dictionaries, origin) for split in training]
-        sources = [dialogue.source(data, frames, data.train_subset, update_frames, skip=True) for frames in corpora]
+        sources = [source(frames, data.train_subset, update_frames, skip=True) for frames in corpora]
         valid_source = None
         if validation and data.valid_subset:
             corpora.insert(0, corpus.Corpus(validation, dictionaries, origin))
             budget, skip = max(data.max_tokens, dialogue.context), data.skip_invalid_size_inputs_valid_test
-            valid_source = dialogue.source(data, corpora[0], data.valid_subset, budget, skip=skip)
+            valid_source = source(corpora[0], data.valid_subset, budget, skip=skip)
 
         def write_prompts() -> None:
             prompts = map(Codec(dictionaries).decode, opening_frames(corpora[0], min(dialogue.context // 2, 250)))
@@ -163,6 +166,14 @@ def _train(config: Config, workdir: str | os.PathLike[str]) -> loop.Outcome:
             prefetch=data.data_buffer_size,
         )
         return loop.fit(job, run, config.train, config.optimizer)
+
+
+def _units(folders: Sequence[Path], run: Run, parent: Checkpoint | None) -> Units:
+    """What the folders and the weights so far know of the units, which must agree."""
+    known: list[tuple[object, Units]] = [(folder, Units.in_folder(folder)) for folder in folders]
+    if earlier := run.saved or (parent and parent.manifest):
+        known.append((parent.origin if parent else f"the run in {run.path}", Units.of_assets(earlier["assets"])))
+    return Units.agreed(known)
 
 
 def _open_validation(data: DataConfig, folder: Path, channels: Sequence[str]) -> corpus.Split:

@@ -10,20 +10,24 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from unitjax import runtime
+from unitjax.analysis.timeline import Conversation
 from unitjax.command_options import DialogueGeneration
 from unitjax.data.collate import Window, padded_batches, windows
 from unitjax.data.corpus import Corpus
 from unitjax.data.dictionary import BOS, EOS, PAD, UNK
+from unitjax.data.recordings import find_recordings, is_audio
 from unitjax.data.records import Codec, Record, read_records
 from unitjax.data.targets import run_targets
+from unitjax.data.units import Units
 from unitjax.decode.decoder import Decoder
-from unitjax.decode.options import DecodeOptions
+from unitjax.decode.options import DecodeOptions, SamplingOptions
 from unitjax.decode.rules import Rules
 from unitjax.errors import UserError
 from unitjax.files import json_line
 from unitjax.models.ensemble import Ensemble
 from unitjax.models.parameters import Params, for_inference
 from unitjax.sharding import AcrossRows, device_mesh, place, unstack
+from unitjax.tasks.duplex import Duplex
 from unitjax.training.checkpoints import Checkpoint
 from unitjax.training.step import Evaluator, add_up
 
@@ -51,8 +55,9 @@ class DialogueModel:
         _check_compatible(self._members, checkpoints)
         first = self._task = max(self._members, key=lambda member: member.config.loss.duration_prediction)
         self.config, self.channels, self.dictionaries = first.config, first.channels, first.dictionaries
-        self.context = first.context = min(member.context for member in self._members)
-        self._origin, self._numerics, self._codec = checkpoints[0].origin, numerics, Codec(first.dictionaries)
+        self.context = min(member.context for member in self._members)
+        self.units = Units.agreed([(each.origin, own.units) for each, own in zip(checkpoints, members, strict=True)])
+        self._origin, self._numerics, self.codec = checkpoints[0].origin, numerics, Codec(first.dictionaries)
         self._mesh = device_mesh()
         self._params = place([for_inference(each.params, numerics.dtype) for each in checkpoints], self._mesh)
 
@@ -64,7 +69,7 @@ class DialogueModel:
         self.decoder = Decoder(lambda weights: self._ensemble(*weights), rules, self._mesh, self.context, slots)
         self._score_batch = AcrossRows(self._statistics, self._mesh)
         self._feature_batch = AcrossRows(self._states, self._mesh, static=("depth",))
-        self._evaluator = Evaluator(_EnsembleObjective(first, self._ensemble), self._mesh)
+        self._evaluator = Evaluator(first, self._mesh, self._sums)
 
     def __repr__(self) -> str:
         return f"DialogueModel({self._origin!r}, channels={self.channels}, context={self.context})"
@@ -84,13 +89,40 @@ class DialogueModel:
         """For each prompt, up to `beam` hypotheses, best first."""
         return self._search(self._encode(prompts, allow_free=True), DecodeOptions(beam=beam, **options))
 
-    def output_lines(self, path: Path, options: DialogueGeneration) -> Iterator[str]:
-        return map(json_line, self._continue(list(read_records(path)), options, options.nbest))
+    def stream(self, *, context: int | None = None, **options: Any) -> Duplex:
+        """A live conversation. `context` is the most frames that it remembers; the options are `SamplingOptions`."""
+        settings, context = SamplingOptions(**options), self.context if context is None else context
+        if context not in range(1, self.context + 1):
+            raise UserError(f"context must be from 1 to the model's {self.context} frames.")
+        return Duplex(self.decoder.stream(self._weights(settings), context, settings), self.codec, self.channels)
 
-    def _continue(
-        self, records: Sequence[tuple[str, Record]], options: DecodeOptions, nbest: int | None
-    ) -> Iterator[Record]:
-        prompts = [self._codec.encode(record, place, allow_free=True) for place, record in records]
+    def output_lines(self, path: Path, options: DialogueGeneration) -> Iterator[str]:
+        records = self._listen(path, options) if options.encoder or is_audio(path) else read_records(path)
+        return map(json_line, self._continue(list(records), options))
+
+    def _listen(self, path: Path, options: DialogueGeneration) -> Iterator[tuple[str, Record]]:
+        from unitjax.tasks.encoder import load_encoder  # only audio prompts pay for importing it
+
+        if not options.encoder:
+            raise UserError(f"{path} is audio, which needs --encoder={self.units.encoder or 'NAME'}.")
+        precision: Any = np.dtype(self._numerics.dtype).name
+        layer, centroids = options.layer or self.units.layer, options.centroids or self.units
+        encoder = load_encoder(options.encoder, layer, centroids, precision=precision)
+        encoder.units.joined(self.units, "the encoder", self._origin)
+        for recording in find_recordings(path):
+            place, heard = str(recording.paths[0]), encoder.encode(recording.paths, frames=options.prompt_frames)
+            if len(heard) != len(self.channels):
+                raise UserError(f"{place} has {len(heard)} channel(s), and the model {len(self.channels)}.")
+            # The encoder can give a unit that the model never met, and that frame is then the model's to fill.
+            known = [
+                self.dictionaries[channel].encode(row.split())
+                for channel, row in zip(self.channels, heard.values(), strict=True)
+            ]
+            yield place, {"audio": recording.name, **self.codec.decode(np.array(known))}
+
+    def _continue(self, records: Sequence[tuple[str, Record]], options: DialogueGeneration) -> Iterator[Record]:
+        encoded, nbest = (self.codec.encode(record, place, allow_free=True) for place, record in records), options.nbest
+        prompts = [frames[:, : options.prompt_frames] for frames in encoded]
         if options.beam:
             for (_, record), best in zip(records, self._search(prompts, options), strict=True):
                 for rank, hypothesis in enumerate(best[: nbest or 1]):
@@ -137,36 +169,52 @@ class DialogueModel:
         **overrides: Any,
     ) -> dict[str, Any]:
         """Metrics over a split of a data folder, by default the one trained on. `overrides` are data options."""
-        if data:
-            overrides = {"path": str(data), "dataset_impl": "auto"} | overrides
-        config = dataclasses.replace(self.config.data, **overrides)
+        config = self._data(data, overrides)
         if context_window:
             room = self.context - config.add_bos_token - context_window
             if room < 1 or context_window < 0:
                 raise UserError(f"context_window must leave room within the model's {self.context} positions.")
             if config.shorten_method == "none":  # otherwise smaller blocks would also mean shorter lines
                 config = dataclasses.replace(config, tokens_per_sample=min(config.tokens_per_sample, room))
-        shards = config.open(config.folders()[0], split, self.channels)
-        frames = Corpus(shards, self.dictionaries, f"the dictionary of {self._origin}")
+        frames, _ = self.open_split(data, split, **overrides)
+        blocks = config.blocks(frames, split, self.config.train.seed, context_window, self.context)
         budget = max_tokens or max(self._pass_frames(), self.context * self._mesh.size)
         skip = config.skip_invalid_size_inputs_valid_test
-        source = self._task.source(config, frames, split, budget, skip=skip, context=context_window)
-        return self._evaluator(self._params, source)
+        return self._evaluator(self._params, self._task.source(blocks, frames.name, budget, self.context, skip=skip))
 
-    def _sample(self, prompts: Sequence[np.ndarray], options: DecodeOptions) -> list[list[dict[str, str]]]:
+    def open_split(self, data: Any, split: str, **overrides: Any) -> tuple[Corpus, Units]:
+        """A split in the model's ids, and all that is known of its units, which must be the model's."""
+        config = self._data(data, overrides)
+        folder = config.folders()[0]
+        units = Units.in_folder(folder).joined(self.units, folder, self._origin)
+        shards = config.open(folder, split, self.channels)
+        return Corpus(shards, self.dictionaries, f"the dictionary of {self._origin}"), units
+
+    def _data(self, folder: Any, overrides: Mapping[str, Any]) -> Any:
+        elsewhere: dict[str, Any] = {"path": str(folder), "dataset_impl": "auto"} if folder else {}
+        return dataclasses.replace(self.config.data, **{**elsewhere, **overrides})
+
+    def _conversation(self, frames: np.ndarray, prompt: np.ndarray) -> Conversation:
+        return Conversation(self.codec.decode(frames), self.units, prompt.shape[1])
+
+    def _sample(self, prompts: Sequence[np.ndarray], options: DecodeOptions) -> list[list[Conversation]]:
         results = self.decoder.sample(self._weights(options), prompts, options)
-        return [[self._codec.decode(frames) for frames in samples] for samples in results]
+        return [
+            [self._conversation(x, prompt) for x in samples] for prompt, samples in zip(prompts, results, strict=True)
+        ]
 
     def _search(self, prompts: Sequence[np.ndarray], options: DecodeOptions) -> list[list[Hypothesis]]:
         return [
             [
-                Hypothesis(self._codec.decode(frames), float(score), self._by_channel(frame_scores.tolist()))
+                Hypothesis(self._conversation(frames, prompt), float(score), self._by_channel(frame_scores.tolist()))
                 for frames, frame_scores, score in zip(*beams, strict=True)
             ]
-            for beams in self.decoder.beam_search(self._weights(options), prompts, options)
+            for prompt, beams in zip(
+                prompts, self.decoder.beam_search(self._weights(options), prompts, options), strict=True
+            )
         ]
 
-    def _weights(self, options: DecodeOptions) -> tuple[list[Params], np.ndarray]:
+    def _weights(self, options: SamplingOptions) -> tuple[list[Params], np.ndarray]:
         if options.duration_temperature != 1 and not self.config.loss.duration_prediction:
             log.warning("duration_temperature has no effect: this model predicts no durations.")
         temperature: Any = options.temperature
@@ -181,7 +229,7 @@ class DialogueModel:
     def _encode(self, records: Sequence[Record], *, allow_free: bool) -> list[np.ndarray]:
         if isinstance(records, Mapping | str):
             raise UserError("Pass a list of dialogues, also for a single one.")
-        return [self._codec.encode(each, f"Dialogue {n}", allow_free=allow_free) for n, each in enumerate(records, 1)]
+        return [self.codec.encode(each, f"Dialogue {n}", allow_free=allow_free) for n, each in enumerate(records, 1)]
 
     def _in_windows(self, dialogues: Sequence[Record], compute: Any, read_last: bool = False) -> list[list[Any]]:
         """Runs whole passes, laid out as in training. Each dialogue gets (result, its new positions) by window."""
@@ -211,6 +259,9 @@ class DialogueModel:
         pairs = zip(self._members, params, strict=True)
         return Ensemble([member.blueprint.bind(own) for member, own in pairs], temperature)
 
+    def _sums(self, params: Sequence[Params], batch: Any, noise: None) -> Any:
+        return self._statistics(batch, params)[0]
+
     def _statistics(self, batch: Any, params: Sequence[Params]) -> Any:
         outputs, criterion = self._ensemble(params)(batch["source"]), self._task.criterion
         return (
@@ -233,15 +284,6 @@ class DialogueModel:
 
     def _by_channel(self, values: Any) -> dict[str, Any]:
         return dict(zip(self.channels, values, strict=True))
-
-
-class _EnsembleObjective:
-    def __init__(self, task: "Dialogue", bind: Any):
-        self.counts, self.loss, self.metrics = task.counts, task.loss, task.metrics
-        self._criterion, self._bind = task.criterion, bind
-
-    def sums(self, params: Sequence[Params], batch: Any, noise: object) -> dict[str, Any]:
-        return self._criterion.sums(self._bind(params)(batch["source"]), batch)
 
 
 def _check_compatible(members: Sequence["Dialogue"], checkpoints: Sequence[Checkpoint]) -> None:

@@ -70,7 +70,8 @@ class SequenceTask(RowTask):
         return []
 
     def sums(self, params: Params, batch: Any, noise: Noise | None) -> Stats:
-        return self._criterion.sums(*self.blueprint.bind(params)(batch, noise), batch, training=noise is not None)
+        logits, auxiliary = self.blueprint.bind(params)(batch, noise)
+        return self._criterion.sums(logits, auxiliary, batch, training=noise is not None)
 
     def select(self, split: Split, *, skip: bool) -> Selection:
         model, steps = self.config.model, -(-split.targets.sizes // self.per_step)
@@ -157,7 +158,7 @@ class SequenceModel(TrainedModel):
 
         kept, references = np.flatnonzero(selection.kept), examples.references()
         outputs = [best.text for best, *_ in self._decode(examples.sources, kept, settings, prefix)]
-        scores = self.task.score(outputs, [references[index] for index in kept], settings.sacrebleu_tokenizer)
+        scores = self.task.score(outputs, [references[index] for index in kept.tolist()], settings.sacrebleu_tokenizer)
         return metrics | scores | {"examples": len(kept), "skipped": len(selection.kept) - len(kept)}
 
     def _run(

@@ -219,7 +219,7 @@ class SpeechTask(SequenceTask):
         ids = self.dictionaries["target"].ids
         tags = {symbol[len(start) : -len(end)]: index for symbol, index in ids.items() if symbol.startswith(start)}
         if len(tags) == 1 and "tgt_lang" not in table.columns:
-            return np.full(len(table), *tags.values(), dtype=np.int32)
+            return np.full(len(table), next(iter(tags.values())), np.int32)
         return np.array(list(tags.values()), np.int32)[table.indices_in(list(tags), "tgt_lang", "languages")]
 
     def _speaker_rows(self, table: Manifest) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Translation between two languages, of words or of units."""
 
 import dataclasses
+import functools
 import itertools
 import logging
 from collections.abc import Iterator, Sequence
@@ -51,9 +52,7 @@ class TranslationModel(SequenceModel):
     def output_lines(self, path: Path, options: SequenceGeneration) -> Iterator[str]:
         prefixes = options.read_prefixes(sum(1 for _ in pairs.input_lines(path))) if options.prefixes else None
         for first, lines in in_groups(pairs.input_lines(path)):
-            sources = Sentences.encode(
-                lines, self.dictionaries["source"], lambda index, first=first: f"{path}, line {first + index + 1}"
-            )
+            sources = Sentences.encode(lines, self.dictionaries["source"], functools.partial(_line, path, first))
             own = prefixes and prefixes[first : first + len(lines)]
             for number, hypotheses in enumerate(
                 self._run(sources, options, own, first * (options.samples or 1)), first
@@ -143,3 +142,7 @@ def _open(data: DataConfig, split: str, pair: Pair) -> tuple[list[Any], list[Any
                 f"{folder} has no {split}.{language} or {split}.{'-'.join(pair)}.{language}.idx with lines."
             )
     return sides
+
+
+def _line(path: Path, first: int, index: int) -> str:
+    return f"{path}, line {first + index + 1}"

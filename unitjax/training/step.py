@@ -92,14 +92,15 @@ def compile_update(objective: Objective, optimizer: OptimizerConfig, max_update:
 class Evaluator:
     """Counts every example of a source once, on all devices."""
 
-    def __init__(self, objective: Objective, mesh: Mesh):
+    def __init__(self, objective: Objective, mesh: Mesh, sums: Callable[..., Stats] | None = None):
+        """`sums` takes the place of the objective's own, as for an ensemble."""
         self._objective, self._mesh = objective, mesh
 
         @functools.partial(jax.jit, out_shardings=NamedSharding(mesh, EVERYWHERE))
         def statistics(params: Any, batch: Arrays) -> tuple[Stats, Stats]:
             part = {name: array[0] for name, array in batch.items()}
             with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-                return _add_rows((objective.sums(params, part, None), objective.counts(part)))
+                return _add_rows(((sums or objective.sums)(params, part, None), objective.counts(part)))
 
         self._statistics = statistics
 

@@ -1,0 +1,1 @@
+"""What dialogues show: turn-taking statistics and figures. NumPy, and Matplotlib to draw."""

@@ -1,0 +1,81 @@
+"""A dialogue drawn with a lane for each speaker."""
+
+import io
+from collections.abc import Iterable, Mapping, Sequence
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+
+from unitjax.analysis.turns import EVENTS, activity, find_events, inside_ipus, rate_of, runs
+from unitjax.data.recordings import channel_names
+from unitjax.data.records import channel_rows
+from unitjax.data.units import Units
+from unitjax.errors import optional
+
+_LANE_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7")
+_EVENT_COLOURS = {"pause": "#dddddd", "gap": "#f7e58a", "overlap": "#b9e4c9"}
+
+
+class Conversation(dict[str, str]):
+    """A plain dict of unit strings that knows what its `units` are, and that a notebook shows as a timeline."""
+
+    def __init__(self, channels: Any = (), units: Units | None = None, prompt_frames: int = 0):
+        super().__init__(channels)
+        self.units, self.prompt_frames = units or Units(), prompt_frames
+
+    def _repr_png_(self) -> bytes | None:
+        return png(timeline(self)) if find_spec("matplotlib") else None
+
+
+def new_figure(width: float, height: float) -> Any:
+    """It needs no window, and a notebook shows it whether or not pyplot was ever used."""
+
+    class Figure(optional("matplotlib.figure", "plots").Figure):  # type: ignore[misc]
+        _repr_png_ = png
+
+    return Figure((width, height), layout="constrained")
+
+
+def png(figure: Any) -> bytes:
+    figure.savefig(buffer := io.BytesIO(), format="png", dpi=100)
+    return buffer.getvalue()
+
+
+def timeline(dialogue: Any, silent_units: Iterable[int | str] | None = None, *, frame_rate: float | None = None) -> Any:
+    """A Matplotlib figure of speech, pauses, gaps and overlaps or, if the silent units are unknown, of the units."""
+    figure, rate = new_figure(11, 1.9), rate_of(dialogue, frame_rate)
+    axes, prompt = figure.subplots(), getattr(dialogue, "prompt_frames", 0)
+    rows = channel_rows(dialogue, "The dialogue") if isinstance(dialogue, Mapping) else {}
+    if rows and silent_units is None and getattr(dialogue, "units", Units()).silent_units is None:
+        codes = np.unique(np.array(list(rows.values())), return_inverse=True)[1].reshape(len(rows), -1)
+        extent = (0, max(codes.shape[1], 1) / rate, len(rows) - 0.5, -0.5)
+        axes.imshow(codes % 20, "tab20", aspect="auto", interpolation="nearest", extent=extent)
+        _frame(axes, list(rows), codes.shape[1], prompt, rate)
+    else:
+        active = activity(dialogue, None if silent_units is None else list(silent_units), "The dialogue")
+        draw_lanes(axes, active, list(rows) or channel_names(len(active)), prompt, rate)
+        add_legend(axes)
+    axes.set_xlabel("Seconds")
+    return figure
+
+
+def draw_lanes(axes: Any, active: np.ndarray, names: Sequence[str], prompt_frames: int, rate: float) -> None:
+    events = find_events(active, rate)
+    for kind, colour in _EVENT_COLOURS.items():
+        axes.broken_barh(np.transpose(events[kind]) / rate, (-0.5, len(active)), color=colour, lw=0, label=EVENTS[kind])
+    for lane, row in enumerate(inside_ipus(active, rate)):
+        colour = _LANE_COLOURS[lane % len(_LANE_COLOURS)]
+        axes.broken_barh(np.transpose(runs(row)) / rate, (lane - 0.3, 0.6), color=colour, lw=0)
+    _frame(axes, names, active.shape[1], prompt_frames, rate)
+
+
+def add_legend(axes: Any) -> None:
+    axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=4, frameon=False, borderpad=0, borderaxespad=0.2)
+
+
+def _frame(axes: Any, names: Sequence[str], frames: int, prompt_frames: int, rate: float) -> None:
+    if 0 < prompt_frames < frames:
+        axes.axvline(prompt_frames / rate, color="black", linestyle="--", linewidth=1, label="End of prompt")
+    axes.set_yticks(range(len(names)), names, parse_math=False)
+    axes.set(xlim=(0, max(frames, 1) / rate), ylim=(len(names) - 0.5, -0.5))

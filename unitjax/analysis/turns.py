@@ -1,0 +1,160 @@
+"""Turn-taking events, as in the dGSLM paper: inter-pausal units (IPUs), pauses, gaps and overlaps."""
+
+import dataclasses
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from unitjax.data.activity import speaking_in
+from unitjax.data.recordings import Recording
+from unitjax.data.records import channel_rows
+from unitjax.data.units import FRAME_RATE, Units
+from unitjax.errors import UserError
+
+EVENTS = {"ipu": "IPU", "pause": "Pause", "gap": "Gap", "overlap": "Overlap"}
+JOINED_SECONDS = 0.2  # the longest silence inside an IPU
+_RESAMPLES = 1000
+
+Interval = tuple[float, float]
+
+
+@dataclasses.dataclass(frozen=True)
+class Events:
+    """Intervals hold 95% of the results of resampling whole dialogues. A single dialogue has none."""
+
+    count: int
+    frames: int
+    per_minute: float
+    seconds_per_minute: float
+    per_minute_interval: Interval | None
+    seconds_per_minute_interval: Interval | None
+    durations: np.ndarray = dataclasses.field(repr=False, compare=False)
+    """Of each event, in seconds."""
+
+
+@dataclasses.dataclass(frozen=True)
+class TurnTaking:
+    ipu: Events
+    pause: Events
+    gap: Events
+    overlap: Events
+    frames: int
+    dialogues: int
+
+    @property
+    def events(self) -> dict[str, Events]:
+        return {name: getattr(self, name) for name in EVENTS}
+
+    def __str__(self) -> str:
+        return table({"Dialogues": self})
+
+    _repr_markdown_ = __str__
+
+
+def turn_taking(
+    dialogues: Iterable[Any], silent_units: Iterable[int | str] | None = None, *, frame_rate: float | None = None
+) -> TurnTaking:
+    """Counts the events in dialogues, which `activity` describes. The frame rate is by default theirs, or 50."""
+    if isinstance(dialogues, Mapping | str | os.PathLike):
+        raise UserError("Pass a list of dialogues, also for a single one.")
+    silent, lengths, rates = None if silent_units is None else list(silent_units), [], set()
+    durations: dict[str, list[np.ndarray]] = {name: [] for name in EVENTS}
+    for number, dialogue in enumerate(dialogues, 1):
+        active = activity(dialogue, silent, f"Dialogue {number}")
+        rates.add(rate := rate_of(dialogue, frame_rate))
+        lengths.append(active.shape[1])
+        for name, (_, sizes) in find_events(active, rate).items():
+            durations[name].append(sizes)
+    if not sum(lengths):
+        raise UserError("There are no frames to count events in.")
+    if len(rates) > 1:
+        raise UserError("The dialogues differ in frame rate.")
+    events = {name: _summarize(sizes, np.array(lengths), rate) for name, sizes in durations.items()}
+    return TurnTaking(**events, frames=sum(lengths), dialogues=len(lengths))
+
+
+def rate_of(dialogue: Any, given: float | None) -> float:
+    if given is not None and not given > 0:
+        raise UserError("frame_rate must be positive.")
+    if isinstance(dialogue, str | os.PathLike | Recording):
+        return FRAME_RATE
+    return given or getattr(dialogue, "units", Units()).frame_rate or FRAME_RATE
+
+
+def activity(dialogue: Any, silent_units: Sequence[int | str] | None, place: str) -> np.ndarray:
+    """Who speaks [channel, frame], from an audio file, a dict of units, or an array of units or of booleans."""
+    if isinstance(dialogue, str | os.PathLike):
+        dialogue = Recording("", (Path(dialogue).expanduser(),))
+    if isinstance(dialogue, Recording):
+        return speaking_in(dialogue)
+    if isinstance(dialogue, np.ndarray) and dialogue.dtype == bool and dialogue.ndim == 2:
+        return dialogue
+    if silent_units is None and (silent_units := getattr(dialogue, "units", Units()).silent_units) is None:
+        raise UserError("It is not known which units are silence. Name them with silent_units.")
+    silent = set(map(str, silent_units))
+    return np.array([[symbol not in silent for symbol in row] for row in channel_rows(dialogue, place).values()], bool)
+
+
+def runs(mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The start and the length of each stretch of True."""
+    starts, ends = np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2).T
+    return starts, ends - starts
+
+
+def inside_ipus(active: np.ndarray, frame_rate: float) -> np.ndarray:
+    inside = active.copy()
+    for row in inside:
+        for start, size in zip(*_inner(*runs(~row), len(row)), strict=True):
+            row[start : start + size] = size <= round(JOINED_SECONDS * frame_rate)
+    return inside
+
+
+def find_events(active: np.ndarray, frame_rate: float) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """The starts and lengths of each kind of event, in frames."""
+    inside = inside_ipus(active, frame_rate)
+    starts, sizes = _inner(*runs(inside.sum(0) == 0), inside.shape[1])
+    same_speaker = (inside[:, starts - 1] & inside[:, starts + sizes]).any(0)
+    ipu_starts, ipu_sizes = np.concatenate([runs(row) for row in inside], 1)
+    return {
+        "ipu": (ipu_starts, ipu_sizes),
+        "pause": (starts[same_speaker], sizes[same_speaker]),
+        "gap": (starts[~same_speaker], sizes[~same_speaker]),
+        "overlap": runs(inside.sum(0) > 1),
+    }
+
+
+def table(results: Mapping[str, TurnTaking]) -> str:
+    """In Markdown, with the intervals in brackets."""
+    parts = []
+    for title, field in (("Seconds a minute", "seconds_per_minute"), ("Events a minute", "per_minute")):
+        rows = [[title, *EVENTS.values()], ["---"] * (1 + len(EVENTS))]
+        for name, result in results.items():
+            cells = ((getattr(x, field), getattr(x, f"{field}_interval")) for x in result.events.values())
+            rows.append(
+                [name, *(f"{x:.1f}" + (" [{:.1f}, {:.1f}]".format(*span) if span else "") for x, span in cells)]
+            )
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        parts.append("\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows))
+    return "\n\n".join(parts)
+
+
+def _inner(starts: np.ndarray, sizes: np.ndarray, total: int) -> tuple[np.ndarray, np.ndarray]:
+    inner = (starts > 0) & (starts + sizes < total)
+    return starts[inner], sizes[inner]
+
+
+def _summarize(sizes: Sequence[np.ndarray], lengths: np.ndarray, rate: float) -> Events:
+    """`sizes` has the events' frames for each dialogue."""
+    totals = np.array([[len(own) * rate, own.sum(), length] for own, length in zip(sizes, lengths, strict=True)])
+    totals, random = totals[lengths > 0], np.random.default_rng(0)
+    resampled = np.array([totals[random.integers(len(totals), size=len(totals))].sum(0) for _ in range(_RESAMPLES)])
+    bounds = np.percentile(60 * resampled[:, :2] / resampled[:, 2:], [2.5, 97.5], axis=0).T.tolist()
+    (count_interval, time_interval), every = (
+        (tuple(x) if len(totals) > 1 else None for x in bounds),
+        np.concatenate(sizes),
+    )
+    per_minute, seconds = (60 * totals[:, :2].sum(0) / lengths.sum()).tolist()
+    return Events(len(every), int(every.sum()), per_minute, seconds, count_interval, time_interval, every / rate)

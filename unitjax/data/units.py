@@ -1,0 +1,109 @@
+"""What a corpus's units mean. It is kept beside them in units.json, and then in checkpoints."""
+
+import base64
+import dataclasses
+import hashlib
+import itertools
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from unitjax.data.audio import read_array
+from unitjax.errors import UserError
+from unitjax.files import read_json, replacing
+from unitjax.options import Count, Natural, Positive, options
+
+FILE, CENTROIDS, ASSET = "units.json", "centroids.npy", "unit_identity"
+FRAME_RATE = 50.0  # of units that do not state theirs
+
+_IDENTITY = {
+    "encoder_digest": "encoder",
+    "layer": "layer",
+    "centroids_digest": "centroids",
+    "frame_rate": "frame rate",
+}
+
+
+@options
+class Units:
+    """None stands for what is not known, which agrees with anything."""
+
+    encoder: str | None = None
+    encoder_digest: str | None = None
+    layer: Count | None = None
+    clusters: Count | None = None
+    centroids_digest: str | None = None
+    frame_rate: Positive | None = None
+    silent_units: tuple[Natural, ...] | None = None
+    centroids: str | None = dataclasses.field(default=None, repr=False)  # float32, in base 64
+
+    @classmethod
+    def in_folder(cls, folder: Path) -> "Units":
+        if not (folder / FILE).is_file():
+            return cls()
+        values = read_json(folder / FILE)
+        try:
+            units = cls(**values)
+        except UserError as error:
+            raise UserError(f"{folder / FILE}: {error}") from None
+        if not (folder / CENTROIDS).is_file():
+            return units
+        stored = cls.of_centroids(read_array(folder / CENTROIDS, folder / CENTROIDS), folder / CENTROIDS)
+        return units.joined(stored, folder / FILE, folder / CENTROIDS)
+
+    @classmethod
+    def of_centroids(cls, centroids: np.ndarray, origin: object) -> "Units":
+        if centroids.ndim != 2 or not centroids.size or not np.isfinite(centroids).all():
+            raise UserError(f"{origin} must hold a row of finite numbers for each unit.")
+        content = base64.b64encode(centroids.astype("<f4").tobytes()).decode()
+        return cls(clusters=len(centroids), centroids_digest=digest(centroids), centroids=content)
+
+    @classmethod
+    def of_assets(cls, assets: Mapping[str, Any]) -> "Units":
+        return cls(**assets.get(ASSET, {}))
+
+    @classmethod
+    def agreed(cls, known: Sequence[tuple[object, "Units"]]) -> "Units":
+        """Joins the units of several named sources."""
+        for (ours, first), (theirs, second) in itertools.combinations(known, 2):
+            first.joined(second, ours, theirs)
+        return cls(**{name: value for _, units in reversed(known) for name, value in units.known().items()})
+
+    def assets(self) -> dict[str, Any]:
+        return {ASSET: self.known()} if self.known() else {}
+
+    def known(self) -> dict[str, Any]:
+        return {name: value for name, value in dataclasses.asdict(self).items() if value is not None}
+
+    def centroid_array(self) -> np.ndarray | None:
+        if self.centroids is None or self.clusters is None:
+            return None
+        return np.frombuffer(base64.b64decode(self.centroids), "<f4").reshape(self.clusters, -1)
+
+    def joined(self, other: "Units", ours: object, theirs: object) -> "Units":
+        """All that either knows, unless they are different units. `ours` and `theirs` name them for that error."""
+        for name, what in _IDENTITY.items():
+            values = getattr(self, name), getattr(other, name)
+            if None not in values and values[0] != values[1]:
+                first, second = (
+                    (f"{x.encoder}, {x.encoder_digest}" for x in (self, other)) if what == "encoder" else values
+                )
+                raise UserError(
+                    f"The units of {ours} are not those of {theirs}: they differ in {what} ({first} against {second})."
+                )
+        return Units(**other.known() | self.known())
+
+    def write(self, folder: Path) -> None:
+        if (centroids := self.centroid_array()) is not None:
+            with replacing(folder / CENTROIDS) as scratch, scratch.open("wb") as file:
+                np.save(file, centroids)
+        if values := dataclasses.replace(self, centroids=None).known():
+            with replacing(folder / FILE) as scratch:
+                scratch.write_text(json.dumps(values) + "\n", encoding="utf-8")
+
+
+def digest(*arrays: np.ndarray) -> str:
+    return hashlib.sha256(b"".join(array.astype("<f4").tobytes() for array in arrays)).hexdigest()[:16]

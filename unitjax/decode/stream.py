@@ -1,0 +1,103 @@
+"""Sampling that goes on as frames arrive, for as long as they do. Axes are those of `state`.
+
+Positions are absolute, so a cache cannot slide. While the second half of a window fills, it is also read
+into a second cache as the first half of the next window, a few frames at a time. The two then swap.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh, NamedSharding
+
+from unitjax.decode import sampling
+from unitjax.decode.options import SamplingOptions
+from unitjax.decode.rules import Holds, Rules
+from unitjax.decode.state import Hypotheses, Prompts, Start, frames_at
+from unitjax.models.cache import SLOT_BLOCK
+from unitjax.sharding import EVERYWHERE
+
+_CATCH_UP = 16  # frames that the next window reads in one pass
+
+
+class StreamPrograms:
+    """What all of a model's streams share. Frame t of a window always has slot t."""
+
+    def __init__(self, bind: Callable[[Any], Any], mesh: Mesh):
+        compiled = functools.partial(jax.jit, out_shardings=NamedSharding(mesh, EVERYWHERE))
+
+        def empty(weights: Any, channels: int, slots: int) -> Any:
+            return bind(weights).empty_cache(1, channels, slots)
+
+        def extend(cache: Any, weights: Any, rules: Rules, prompts: Prompts, state: Hypotheses, *draw: Any) -> Any:
+            (seed, salts, top_p, top_k), start = draw, Start(state, jnp.zeros(()), cache)
+            key = jax.random.key(seed)
+            state, cache = sampling.sample(bind(weights), prompts, rules, start, key, salts, top_k=top_k, top_p=top_p)
+            return state.frames[0, 0], state.holds, cache
+
+        def read(cache: Any, weights: Any, rules: Rules, frames: Array, first: Array) -> Any:
+            positions = first + jnp.arange(_CATCH_UP)[None]
+            visible = jnp.arange(frames.shape[-1]) <= positions[..., None]
+            tokens = frames_at(frames[None], positions - 1, rules.start)
+            return bind(weights).step(tokens, positions, cache, positions, visible)[1]
+
+        self.empty = compiled(empty, static_argnums=(1, 2))
+        self.extend = compiled(extend, donate_argnums=0, static_argnums=8)
+        self.read = compiled(read, donate_argnums=0)
+
+
+class Stream:
+    def __init__(self, programs: StreamPrograms, weights: Any, rules: Rules, context: int, options: SamplingOptions):
+        self._programs, self._weights, self._rules, self._options = programs, weights, rules, options
+        self._context, self._shift = context, max(context // 2, 1)
+        channels, slots = len(rules.allowed), -(-(context + _CATCH_UP) // SLOT_BLOCK) * SLOT_BLOCK
+        self._cache, self._next_cache = (programs.empty(weights, channels, slots) for _ in range(2))
+        self._frames = np.zeros((channels, slots), np.int32)
+        self._length = self._next_length = 0
+        self._holds = Holds(*np.zeros((2, 1, 1, channels, 1), np.int32))
+        self._salter = sampling.Salter(np.zeros(1))
+        # Both programs are compiled now, and not while somebody is waiting for an answer.
+        self._extend(self._frames[:, :0])
+        self._catch_up()
+        jax.block_until_ready(self._next_cache)
+
+    def push(self, given: np.ndarray) -> np.ndarray:
+        """Frames [C, T], negative where the model chooses, with those filled in."""
+        parts = [given[:, :0]]
+        while given.shape[1]:
+            if self._length == self._context:
+                self._swap()
+            room = self._context - self._length
+            parts.append(self._extend(given[:, :room]))
+            given = given[:, room:]
+            while self._length - self._shift - self._next_length >= _CATCH_UP:
+                self._catch_up()
+        return np.concatenate(parts, 1)
+
+    def _extend(self, new: np.ndarray) -> np.ndarray:
+        (channels, slots), start, end = self._frames.shape, self._length, self._length + new.shape[1]
+        given, salts = np.full((1, channels, slots), -1, np.int32), np.zeros((1, 1, slots), np.uint32)
+        given[0, :, start:end], salts[0, :, start:end] = new, self._salter(new)
+        prompts: Any = Prompts(given, np.int32([start]), np.int32([end]))  # type: ignore[arg-type]
+        past = np.arange(slots)[None, None] < start
+        state: Any = Hypotheses(self._frames[None, None], np.int32([[start]]), self._holds, past)  # type: ignore[arg-type]
+        draw = self._options.seed, salts, self._options.top_p, self._options.top_k
+        *result, self._cache = self._programs.extend(self._cache, self._weights, self._rules, prompts, state, *draw)
+        (self._frames, self._holds), self._length = jax.device_get(result), end
+        return self._frames[:, start:end].copy()
+
+    def _catch_up(self) -> None:
+        frames = np.roll(self._frames, -self._shift, 1)
+        self._next_cache = self._programs.read(self._next_cache, self._weights, self._rules, frames, self._next_length)
+        self._next_length = min(self._next_length + _CATCH_UP, max(self._length - self._shift, 0))
+
+    def _swap(self) -> None:
+        self._catch_up()
+        self._cache, self._next_cache = self._next_cache, self._cache
+        self._frames = np.pad(self._frames[:, self._shift :], ((0, 0), (0, self._shift)), "edge")
+        self._holds = self._holds._replace(until=(self._holds.until - self._shift).clip(0))
+        self._length, self._next_length = self._length - self._shift, 0

@@ -1,0 +1,59 @@
+"""python -m unitjax.encode"""
+
+import dataclasses
+import shlex
+from pathlib import Path
+
+from tyro.conf import OmitArgPrefixes
+
+from unitjax import cli
+from unitjax.command_options import CorpusOptions
+from unitjax.options import Count, Kernel, Precision, changed_values, options
+
+
+@options
+class Arguments:
+    """Turns recordings into a folder of units that train reads. The same command resumes, and adds new files."""
+
+    input: Path
+    """A folder of audio files, a wav2vec manifest, or one file."""
+    output: Path
+    """The folder to write."""
+    encoder: str
+    """HuBERT or wav2vec 2.0: a Hugging Face name or folder, or a fairseq .pt file."""
+    layer: Count | None = None
+    """The layer to quantise, from 1; by default that of the centroids, or else the middle one."""
+    centroids: Path | None = None
+    """A .npy or km.bin file, or a folder that encode wrote. Without it, k-means is fitted."""
+    corpus: OmitArgPrefixes[CorpusOptions] = dataclasses.field(default_factory=CorpusOptions)
+    precision: Precision = "auto"
+    """The type of matrix products' operands; auto is bfloat16 where that is faster."""
+    attention_kernel: Kernel = "auto"
+    """auto is cudnn on a GPU, splash on a TPU, and otherwise blockwise."""
+
+
+def main() -> None:
+    arguments = cli.parse(Arguments, "encode")
+    from unitjax.data.units import Units
+    from unitjax.tasks.encoder import load_encoder
+    from unitjax.tasks.encoding import encode_corpus
+
+    encoder = load_encoder(
+        arguments.encoder,
+        arguments.layer or Units.in_folder(arguments.output).layer,
+        arguments.centroids,
+        precision=arguments.precision,
+        attention_kernel=arguments.attention_kernel,
+    )
+    result = encode_corpus(encoder, arguments.input, arguments.output, **changed_values(arguments.corpus))
+    splits = " and ".join(f"{count:,} {name}" for name, count in result.recordings.items())
+    print(f"Wrote {result.folder}: {splits} recordings, {result.frames:,} frames.")
+    units = result.units
+    print(f"Of the {units.clusters} units of layer {units.layer}, {len(units.silent_units or ())} are silent.")
+    if result.skipped:
+        print(f"Left out {len(result.skipped)}:", *result.skipped, sep="\n  ")
+    print(f"Train with:\n  python -m unitjax.train --config=dgslm {shlex.quote(f'--config.data.path={result.folder}')}")
+
+
+if __name__ == "__main__":
+    cli.run(main)

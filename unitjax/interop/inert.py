@@ -1,0 +1,62 @@
+"""Reads pickles without running anything in them.
+
+The unpickler imports nothing. Whatever class or function the file names becomes an `Inert` that only
+records what it was given.
+"""
+
+import pickle
+from typing import Any, ClassVar
+
+_MAX_NESTING = 32
+
+
+class Inert:
+    """Stands in for any object. Its class has the original's name."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "Inert":
+        self = super().__new__(cls)
+        self.args, self.state, self.entries = args, None, {}
+        return self
+
+    args: tuple[Any, ...]
+    state: Any
+    entries: dict[Any, Any]
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.entries[key] = value
+
+    def append(self, value: Any) -> None:
+        self.entries[len(self.entries)] = value
+
+
+class InertUnpickler(pickle._Unpickler):  # the C one allocates whatever memo size a file claims
+    # This operation too allocates before it reads. No file that we read needs it.
+    dispatch: ClassVar[dict[int, Any]] = {
+        code: load for code, load in pickle._Unpickler.dispatch.items() if code != pickle.BYTEARRAY8[0]
+    }
+
+    def __init__(self, file: Any):
+        super().__init__(file, encoding="utf-8")
+
+    def find_class(self, module: str, name: str) -> type:
+        return type(name, (Inert,), {})
+
+
+def plain(value: Any) -> Any:
+    """Unwraps one level: ordered dicts, namespaces and OmegaConf nodes to dicts, lists or their value."""
+    for _ in range(_MAX_NESTING):
+        if not isinstance(value, Inert):
+            return value
+        value = _contents(value)
+    return None
+
+
+def _contents(value: Inert) -> Any:
+    if value.entries:
+        return value.entries
+    if isinstance(value.state, dict):
+        return next((value.state[key] for key in ("_content", "_val") if key in value.state), value.state)
+    return value.args[0] if len(value.args) == 1 else None  # an enum

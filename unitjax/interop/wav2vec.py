@@ -1,0 +1,159 @@
+"""wav2vec 2.0 and HuBERT models, from fairseq or Hugging Face, as our architecture and weights."""
+
+import dataclasses
+import re
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from unitjax.errors import UserError, optional
+from unitjax.files import read_json, refuse_pointer
+from unitjax.interop.fairseq import FairseqCheckpoint
+from unitjax.interop.inert import plain
+from unitjax.interop.torch_file import TorchFile
+from unitjax.interop.weights import Weights, renamed
+from unitjax.models.layers import Activation
+from unitjax.models.wav2vec import Architecture
+from unitjax.options import Count, SampleRate, known_options, options
+
+_CONVOLUTIONS = "feature_extractor.conv_layers"
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_FAIRSEQ_NAMES = {
+    r"^(wav2vec2|hubert)\.": "",
+    r"(conv_layers\.\d+)\.conv\.": r"\1.0.",
+    r"(conv_layers\.\d+)\.layer_norm\.": r"\1.2.",
+    r"^feature_projection\.layer_norm": "layer_norm",
+    r"^feature_projection\.projection": "post_extract_proj",
+    r"pos_conv_embed\.conv": "pos_conv.0",
+    r"parametrizations\.weight\.original0": "weight_g",
+    r"parametrizations\.weight\.original1": "weight_v",
+    r"\.attention\.": ".self_attn.",
+    r"(encoder\.layers\.\d+)\.layer_norm": r"\1.self_attn_layer_norm",
+    r"feed_forward\.intermediate_dense": "fc1",
+    r"feed_forward\.output_dense": "fc2",
+}
+
+
+@options
+class _FairseqSettings:
+    conv_feature_layers: str = "[(512,10,5)] + [(512,3,2)] * 4 + [(512,2,2)] * 2"
+    encoder_attention_heads: Count = 12
+    activation_fn: Activation = "gelu"
+    layer_norm_first: bool = False
+    normalize: bool = False
+    sample_rate: SampleRate = 16_000
+
+    def strides(self) -> list[int]:
+        """fairseq runs that text as Python."""
+        lists = re.findall(r"\[(.*?)\](?:\s*\*\s*(\d\d?))?", self.conv_feature_layers[:1000])
+        return [int(x) for part, times in lists for x in re.findall(r"([1-9]\d?)\s*\)", part) * int(times or 1)]
+
+
+@options
+class _HubSettings:
+    model_type: Literal["wav2vec2", "hubert"]
+    conv_stride: tuple[Count, ...] = (5, 2, 2, 2, 2, 2, 2)
+    num_attention_heads: Count = 12
+    hidden_act: Activation = "gelu"
+    feat_extract_activation: Literal["gelu"] = "gelu"
+    layer_norm_eps: Literal[1e-5] = 1e-5  # type: ignore[valid-type]
+    do_stable_layer_norm: bool = False
+    do_normalize: bool = True
+    sampling_rate: SampleRate = 16_000
+
+
+def read_encoder(name: str, layer: int | None) -> tuple[Architecture, dict[str, np.ndarray]]:
+    """From a fairseq file, a transformers folder, or a name on the hub. By default, with half of its layers."""
+    path = Path(name).expanduser()
+    if path.is_file():
+        weights: Weights = FairseqCheckpoint(path)
+        own = known_options(_FairseqSettings, weights.settings, path)  # type: ignore[attr-defined]
+        strides, heads, activation = own.strides(), own.encoder_attention_heads, own.activation_fn
+        norm_first, epsilon, rate = own.layer_norm_first, 1e-5 if own.normalize else None, own.sample_rate
+    else:
+        weights, hub = _read_folder(path if path.is_dir() else _download(name))
+        strides, heads, activation = list(hub.conv_stride), hub.num_attention_heads, hub.hidden_act
+        norm_first, epsilon, rate = hub.do_stable_layer_norm, 1e-7 if hub.do_normalize else None, hub.sampling_rate
+
+    layers, filters = len(weights.numbered("encoder.layers")), weights.numbered(_CONVOLUTIONS)
+    if not layers or len(filters) != len(strides):
+        raise UserError(f"{name} is not a wav2vec 2.0 or HuBERT model (from fairseq, give one before fine-tuning).")
+    if layer is not None and not 1 <= layer <= layers:
+        raise UserError(f"layer must be from 1 to {layers} for {name}.")
+    sizes = [weights.filters(f"{each}.0").shape for each in filters]
+    width, per_group, kernel = weights.filters("encoder.pos_conv.0").shape
+    if width % heads or width % per_group:
+        raise UserError(f"{name}: its width, {width}, does not divide among its heads or groups.")
+    shape = Architecture(
+        convolutions=tuple((size[0], size[2], stride) for size, stride in zip(sizes, strides, strict=True)),
+        norm_each=any(each.startswith(f"{_CONVOLUTIONS}.1.2.") for each in weights.weights),
+        feature_norm="layer_norm.weight" in weights.weights,
+        width=width,
+        position_kernel=kernel,
+        position_groups=width // per_group,
+        depth=layer or -(-layers // 2),
+        heads=heads,
+        hidden=weights.shape("encoder.layers.0.fc1.weight", 0),
+        activation=activation,
+        norm_first=norm_first,
+        waveform_epsilon=epsilon,
+        sample_rate=rate,
+    )
+    return shape, _params(weights, shape)
+
+
+def _params(weights: Weights, shape: Architecture) -> dict[str, np.ndarray]:
+    params = weights.convolution("position", "encoder.pos_conv.0")
+    for index, theirs in enumerate(weights.numbered(_CONVOLUTIONS)):
+        params |= weights.convolution(f"extractor.convolutions.{index}", f"{theirs}.0")
+        if shape.norm_each or not index:
+            nested = f"{theirs}.2.1.weight" in weights.weights
+            params |= weights.norm(f"extractor.norms.{index}", f"{theirs}.2" + ".1" * nested)
+    if shape.feature_norm:
+        params |= weights.norm("feature_norm", "layer_norm")
+    if "post_extract_proj.weight" in weights.weights:
+        params |= weights.linear("projection", "post_extract_proj")
+    else:  # fairseq has none between equal widths
+        params |= {"projection.weight": np.eye(shape.width, dtype="f"), "projection.bias": np.zeros(shape.width, "f")}
+    if not shape.norm_first:
+        params |= weights.norm("embedding_norm", "encoder.layer_norm")
+    for index in range(shape.depth):
+        params |= weights.layer(f"layers.{index}", f"encoder.layers.{index}", None)
+    # What else stands before the chosen layer, such as an adapter, would change the result.
+    weights.check_all_taken("feature_extractor.", "encoder.pos_conv", "encoder.layers.0.")
+    return params
+
+
+def _read_folder(folder: Path) -> tuple[Weights, _HubSettings]:
+    path = next((folder / name for name in _WEIGHT_FILES if (folder / name).is_file()), None)
+    if path is None:
+        raise UserError(f"{folder} has neither {' nor '.join(_WEIGHT_FILES)}.")
+    config, preprocessor = folder / "config.json", folder / "preprocessor_config.json"
+    values = read_json(config) | (read_json(preprocessor) if preprocessor.is_file() else {})
+    settings = known_options(_HubSettings, values, config)
+    if "do_normalize" not in values:  # the large models, which have these norms, are the ones that need it
+        settings = dataclasses.replace(settings, do_normalize=values.get("feat_extract_norm") == "layer")
+    if path.suffix == ".bin":
+        file = TorchFile(path)
+        arrays = file.arrays(state if isinstance(state := plain(file.root), dict) else {})
+    else:
+        refuse_pointer(path)
+        try:
+            arrays = optional("safetensors.numpy", "audio").load_file(path)
+        except optional("safetensors", "audio").SafetensorError as error:
+            raise UserError(f"{path} is damaged: {error}") from None
+    return Weights(path, {renamed(name, _FAIRSEQ_NAMES): value for name, value in arrays.items()}), settings
+
+
+def _download(name: str) -> Path:
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) or name.endswith(".pt") or Path(name).parent.is_dir():
+        raise UserError(f"{name} does not exist, and is not a Hugging Face name such as facebook/hubert-base-ls960.")
+    hub = optional("huggingface_hub", "audio")
+    try:
+        folder = Path(hub.snapshot_download(name, allow_patterns=["*config.json", _WEIGHT_FILES[0]]))
+        if not (folder / _WEIGHT_FILES[0]).exists():
+            hub.snapshot_download(name, allow_patterns=_WEIGHT_FILES[1])
+    except (OSError, ValueError) as error:
+        raise UserError(f"{name} is not here, and Hugging Face did not give it: {error!s:.200}") from None
+    return folder

@@ -1,0 +1,92 @@
+"""A PyTorch model's named weights, and their conversion to our layers' parameters."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from unitjax.errors import UserError
+
+
+class Weights:
+    def __init__(self, path: Path, weights: dict[str, np.ndarray]):
+        self.path, self.weights, self._unread = path, weights, set(weights)
+
+    def numbered(self, prefix: str) -> list[str]:
+        """The members PREFIX.0, PREFIX.1 and so on of a list of modules."""
+        numbers = {name[len(prefix) + 1 :].partition(".")[0] for name in self.weights if name.startswith(f"{prefix}.")}
+        return [f"{prefix}.{index}" for index in range(len(numbers))]
+
+    def shape(self, name: str, axis: int) -> int:
+        if name not in self.weights or self.weights[name].ndim != 2:
+            raise UserError(f"{self.path} has no matrix {name}.")
+        return self.weights[name].shape[axis]
+
+    def take(self, *names: str) -> np.ndarray:
+        """The named weights, one under another, in float32."""
+        self._unread -= set(names)
+        try:
+            return np.concatenate([self.weights[name] for name in names], dtype=np.float32, casting="unsafe")
+        except (KeyError, ValueError):
+            raise UserError(f"{self.path}: {', '.join(names)} is missing or has the wrong shape.") from None
+
+    def discard(self, *prefixes: str) -> None:
+        self._unread = {name for name in self._unread if not name.startswith(prefixes)}
+
+    def check_all_taken(self, *prefixes: str) -> None:
+        if left := [name for name in self._unread if name.startswith(prefixes or "")]:
+            raise UserError(f"{self.path} has weights that unitjax cannot use, such as {min(left)}.")
+
+    def linear(self, ours: str, *theirs: str) -> dict[str, np.ndarray]:
+        return {f"{ours}.{part}": self.take(*(f"{name}.{part}" for name in theirs)) for part in ("weight", "bias")}
+
+    def filters(self, theirs: str) -> np.ndarray:
+        """A convolution's weight with three axes. One that is stored as a direction and a gain is multiplied out."""
+        if f"{theirs}.weight_v" not in self.weights:
+            return np.atleast_3d(self.take(f"{theirs}.weight"))
+        gain, direction = (np.atleast_3d(self.take(f"{theirs}.weight_{part}")) for part in "gv")
+        across = tuple(axis for axis in range(3) if gain.shape[axis] == 1)
+        return direction * (gain / np.sqrt(np.square(direction).sum(across, keepdims=True, dtype=np.float64))).astype(
+            "f"
+        )
+
+    def convolution(self, ours: str, theirs: str) -> dict[str, np.ndarray]:
+        """[out, in, kernel] becomes [out, kernel * in]."""
+        weight, name = self.filters(theirs).swapaxes(1, 2), f"{theirs}.bias"
+        bias = self.take(name) if name in self.weights else np.zeros(len(weight), np.float32)
+        return {f"{ours}.weight": weight.reshape(len(weight), -1), f"{ours}.bias": bias}
+
+    def predictor(self, ours: str, theirs: str) -> dict[str, np.ndarray]:
+        """FastSpeech's, of one number for each position."""
+        params = self.linear(f"{ours}.output", f"{theirs}.proj")
+        for index in range(2):
+            params |= self.convolution(f"{ours}.convolutions.{index}", f"{theirs}.conv{index + 1}.0")
+            params |= self.norm(f"{ours}.norms.{index}", f"{theirs}.ln{index + 1}")
+        return params
+
+    def norm(self, ours: str, theirs: str) -> dict[str, np.ndarray]:
+        return {f"{ours}.scale": self.take(f"{theirs}.weight"), f"{ours}.bias": self.take(f"{theirs}.bias")}
+
+    def self_attention(self, layer: str, theirs: str) -> dict[str, np.ndarray]:
+        fused = self.linear(f"{layer}.self_attention.fused", *(f"{theirs}.{part}_proj" for part in "qkv"))
+        return fused | self.linear(f"{layer}.self_attention.output", f"{theirs}.out_proj")
+
+    def layer(self, ours: str, theirs: str, cross: str | None) -> dict[str, np.ndarray]:
+        """One transformer layer. `cross` is fairseq's name for its second attention, if it has one."""
+        params = self.norm(f"{ours}.self_norm", f"{theirs}.self_attn_layer_norm")
+        params |= self.self_attention(ours, f"{theirs}.self_attn")
+        if cross:
+            params |= self.norm(f"{ours}.cross_norm", f"{theirs}.{cross}_layer_norm")
+            params |= self.linear(f"{ours}.cross_attention.query", f"{theirs}.{cross}.q_proj")
+            params |= self.linear(f"{ours}.cross_attention.fused", *(f"{theirs}.{cross}.{part}_proj" for part in "kv"))
+            params |= self.linear(f"{ours}.cross_attention.output", f"{theirs}.{cross}.out_proj")
+        params |= self.norm(f"{ours}.feed_forward_norm", f"{theirs}.final_layer_norm")
+        params |= self.linear(f"{ours}.feed_forward.expand", f"{theirs}.fc1")
+        return params | self.linear(f"{ours}.feed_forward.contract", f"{theirs}.fc2")
+
+
+def renamed(name: str, replacements: Mapping[str, str]) -> str:
+    for pattern, replacement in replacements.items():
+        name = re.sub(pattern, replacement, name)
+    return name

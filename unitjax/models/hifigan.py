@@ -1,0 +1,96 @@
+"""The unit HiFi-GAN (arXiv 2104.00355): units, and a speaker, to a waveform.
+
+Axes: B rows, T frames, N samples.
+"""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from unitjax.models.fastspeech import Predictor
+from unitjax.models.linear import Convolution, Taps, table
+from unitjax.models.numerics import Numerics
+
+_SLOPE, _LAST_SLOPE, _OUTER_KERNEL = 0.1, 0.01, 7
+
+
+@dataclasses.dataclass(frozen=True)
+class Architecture:
+    units: int
+    speakers: int  # 0 for a single voice
+    embedding_width: int
+    width: int  # it halves with each upsampling
+    upsampling: tuple[tuple[int, int], ...]  # factor, and taps at the lower rate
+    blocks: tuple[tuple[int, tuple[int, ...]], ...]  # kernel, dilations
+    duration_predictor: tuple[int, int] | None  # width, kernel
+    sample_rate: int
+
+    @property
+    def hop(self) -> int:
+        return math.prod(factor for factor, _ in self.upsampling)
+
+    @property
+    def reach(self) -> int:
+        """How many frames on each side can affect a frame's samples."""
+        block = max(kernel // 2 * (sum(dilations) + len(dilations)) for kernel, dilations in self.blocks)
+        reach = _OUTER_KERNEL // 2
+        for factor, taps in reversed(self.upsampling):
+            reach = -(-(reach + block) // factor) + taps // 2
+        return reach + _OUTER_KERNEL // 2
+
+
+class ResidualBlock(nnx.Module):
+    def __init__(self, width: int, kernel: int, dilations: tuple[int, ...], numerics: Numerics, rngs: nnx.Rngs):
+        self.dilated = nnx.List(Convolution(width, width, Taps(kernel, 1, step), numerics, rngs) for step in dilations)
+        self.plain = nnx.List(Convolution(width, width, Taps(kernel), numerics, rngs) for _ in dilations)
+
+    def __call__(self, x: Array, lengths: Array) -> Array:
+        for dilated, plain in zip(self.dilated, self.plain, strict=True):
+            x += plain(jax.nn.leaky_relu(dilated(jax.nn.leaky_relu(x, _SLOPE), lengths), _SLOPE), lengths)
+        return x
+
+
+class Stage(nnx.Module):
+    """The transposed convolution is written as a plain one that gives `factor` frames for each."""
+
+    def __init__(self, shape: Architecture, index: int, numerics: Numerics, rngs: nnx.Rngs):
+        (self.factor, taps), inputs, width = shape.upsampling[index], shape.width >> index, shape.width >> index + 1
+        self.upsample = Convolution(inputs, self.factor * width, Taps(taps), numerics, rngs)
+        self.blocks = nnx.List(ResidualBlock(width, *block, numerics, rngs) for block in shape.blocks)
+
+    def __call__(self, x: Array, lengths: Array) -> tuple[Array, Array]:
+        x = self.upsample(jax.nn.leaky_relu(x, _SLOPE), lengths).reshape(*x.shape[:2], x.shape[2] * self.factor, -1)
+        lengths = lengths * self.factor
+        return sum((block(x, lengths) for block in self.blocks), jnp.zeros(())) / len(self.blocks), lengths
+
+
+class UnitHifiGan(nnx.Module):
+    def __init__(self, shape: Architecture, numerics: Numerics, rngs: nnx.Rngs):
+        inputs, outer, stages = shape.embedding_width, Taps(_OUTER_KERNEL), len(shape.upsampling)
+        self.embedding = table(shape.units, inputs, rngs)
+        self.speakers = table(shape.speakers, inputs, rngs) if shape.speakers else None
+        predictor = shape.duration_predictor
+        self.duration = Predictor(inputs, *predictor, 0.0, numerics, rngs) if predictor else None
+        self.first = Convolution(inputs * (2 if shape.speakers else 1), shape.width, outer, numerics, rngs)
+        self.stages = nnx.List(Stage(shape, index, numerics, rngs) for index in range(stages))
+        self.last = Convolution(shape.width >> stages, 1, outer, numerics, rngs)
+
+    def __call__(self, units: Array, speakers: Array, lengths: Array) -> Array:
+        """Units [B, T] and speakers [B] to samples [B, N]."""
+        x = self.embedding[...][units[:, None]]
+        if self.speakers is not None:
+            x = jnp.concatenate([x, jnp.broadcast_to(self.speakers[...][speakers[:, None, None]], x.shape)], -1)
+        x = self.first(x, lengths)
+        for stage in self.stages:
+            x, lengths = stage(x, lengths)
+        return jnp.tanh(self.last(jax.nn.leaky_relu(x, _LAST_SLOPE), lengths))[:, 0, :, 0]
+
+    def durations(self, units: Array, lengths: Array) -> Array:
+        """The frames [B, T] that each unit lasts."""
+        assert self.duration is not None
+        logs = self.duration(self.embedding[...][units[:, None]], lengths, None)
+        return jnp.round(jnp.expm1(logs.clip(max=10))).clip(1).astype(jnp.int32)

@@ -1,0 +1,141 @@
+"""The encoder of wav2vec 2.0 (arXiv 2006.11477) and HuBERT (arXiv 2106.07447), up to a chosen layer.
+
+Axes: B rows, N samples, T frames, D width.
+"""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array, lax
+
+from unitjax.models.layers import ACTIVATIONS, Activation, LayerSettings, Sight, TransformerLayer
+from unitjax.models.linear import Convolution, Linear, Taps, convolve, masked, within
+from unitjax.models.norm import EPSILON, LayerNorm
+from unitjax.models.numerics import Numerics, product
+from unitjax.models.stack import Stack, StackSettings
+
+_CPU_TILE = 64  # frames whose samples stay in a core's cache through all the convolutions
+_gelu = ACTIVATIONS["gelu"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Architecture:
+    convolutions: tuple[tuple[int, int, int], ...]  # width, kernel, stride
+    norm_each: bool  # a layer norm after each of them, instead of one norm over time after the first
+    feature_norm: bool
+    width: int
+    position_kernel: int
+    position_groups: int
+    depth: int
+    heads: int
+    hidden: int
+    activation: Activation
+    norm_first: bool
+    waveform_epsilon: float | None  # if the waveform is standardised
+    sample_rate: int
+
+    @property
+    def hop(self) -> int:
+        return math.prod(stride for _, _, stride in self.convolutions)
+
+    @property
+    def field(self) -> int:
+        """The samples that one frame is computed from."""
+        return functools.reduce(lambda span, layer: (span - 1) * layer[2] + layer[1], self.convolutions[::-1], 1)
+
+    def frames(self, samples: Any) -> Any:
+        return (samples - self.field) // self.hop + 1
+
+    def samples(self, frames: int) -> int:
+        return (frames - 1) * self.hop + self.field
+
+
+class FeatureExtractor(nnx.Module):
+    def __init__(self, shape: Architecture, numerics: Numerics, rngs: nnx.Rngs):
+        self.shape, self.on_cpu = shape, numerics.platform == "cpu"
+        widths = [1, *(width for width, _, _ in shape.convolutions)]
+        # The first norm magnifies empty bands, such as a telephone's upper half, and bfloat16's noise with them.
+        exact = dataclasses.replace(numerics, dtype=jnp.float32)
+        self.convolutions = nnx.List(
+            Convolution(widths[index], width, Taps(kernel, stride, valid=True), numerics if index else exact, rngs)
+            for index, (width, kernel, stride) in enumerate(shape.convolutions)
+        )
+        self.norms = nnx.List(map(LayerNorm, widths[1:] if shape.norm_each else widths[1:2]))
+
+    def __call__(self, samples: Array, lengths: Array) -> Array:
+        """Samples [B, N] to features [B, 1, T, D]."""
+        shape, frames = self.shape, self.shape.frames(samples.shape[1])
+        scaling = None if shape.norm_each else self._norm_over_time(samples[:, None, :, None], lengths)
+        tile = math.gcd(frames, _CPU_TILE) if self.on_cpu else frames
+
+        def extract(start: Array) -> Array:
+            x = lax.dynamic_slice_in_dim(samples, start * shape.hop, shape.samples(tile), 1)[:, None, :, None]
+            for index, convolution in enumerate(self.convolutions):
+                x = convolution(x)
+                if scaling is None:
+                    x = self.norms[index](x)
+                elif index == 0:
+                    x = x * scaling[0] + scaling[1]
+                x = _gelu(x)
+            return x[:, 0]
+
+        return lax.map(extract, jnp.arange(0, frames, tile)).swapaxes(0, 1).reshape(len(samples), 1, frames, -1)
+
+    def _norm_over_time(self, x: Array, lengths: Array) -> tuple[Array, Array]:
+        """A gain and a shift for each filter, from the windows' covariance: its whole output is never held."""
+        first, norm = self.convolutions[0], self.norms[0]
+        taps, filters, dot = first.taps, first.weight[...], functools.partial(product, dtype=jnp.float32)
+        counts = taps.frames(lengths).clip(1)
+        windows = masked(taps.gather(x, taps.kernel, taps.frames(x.shape[2])), counts)
+        mean = windows.sum(2, keepdims=True) / counts[:, None, None, None]
+        # The covariance's square root keeps the digits that a filter for an empty band needs.
+        root = jnp.linalg.qr(masked(windows - mean, counts), mode="r")
+        variance = (dot("bcji,oi->bcjo", root, filters) ** 2).sum(2, keepdims=True) / counts[:, None, None, None]
+        gain = norm.scale[...] * lax.rsqrt(variance + EPSILON)
+        return gain, norm.bias[...] - gain * (dot("bcti,oi->bcto", mean, filters) + first.bias[...])
+
+
+class Wav2Vec(Stack):
+    def __init__(self, shape: Architecture, numerics: Numerics, rngs: nnx.Rngs):
+        layer = LayerSettings(
+            shape.width, shape.heads, shape.hidden, shape.activation, 0.0, 0.0, 0.0, numerics, shape.norm_first
+        )
+        stack = StackSettings(shape.width, shape.depth, input_norm=not shape.norm_first)
+        super().__init__(stack, lambda _: TransformerLayer(layer, rngs), rngs)
+        self.shape, features = shape, shape.convolutions[-1][0]
+        self.extractor = FeatureExtractor(shape, numerics, rngs)
+        self.feature_norm = LayerNorm(features) if shape.feature_norm else None
+        self.projection = Linear(features, shape.width, numerics, rngs)
+        self.position = Linear(
+            shape.position_kernel * shape.width // shape.position_groups, shape.width, numerics, rngs
+        )
+
+    def __call__(self, samples: Array, lengths: Array) -> Array:
+        """Samples [B, N] to the last layer's output [B, T, D]."""
+        if (epsilon := self.shape.waveform_epsilon) is not None:
+            inside, counts = within(lengths, samples.shape[1]), lengths.clip(1)[:, None]
+            samples = jnp.where(inside, samples - samples.sum(1, keepdims=True, where=inside) / counts, 0)
+            samples *= lax.rsqrt((samples**2).sum(1, keepdims=True) / counts + epsilon)
+        x, frames = self.extractor(samples, lengths), jnp.maximum(self.shape.frames(lengths), 0)
+        x = masked(self.projection(x if self.feature_norm is None else self.feature_norm(x)), frames)
+        return self.states(x + _gelu(self._positions(x)), sight=Sight(frames))[0][-1][:, 0]
+
+    def _positions(self, x: Array) -> Array:
+        """A long convolution, within groups of features."""
+        groups, taps, weight = self.shape.position_groups, Taps(self.shape.position_kernel), self.position.weight[...]
+        inputs = jnp.moveaxis(x.reshape(*x.shape[:3], groups, -1), 3, 0)
+        outputs = lax.map(
+            lambda group: convolve(group[0], group[1], taps, self.position.numerics),
+            (inputs, weight.reshape(groups, -1, weight.shape[1])),
+        )
+        return jnp.moveaxis(outputs, 0, 3).reshape(x.shape) + self.position.bias[...]
+
+
+def nearest(states: Array, centroids: Array) -> Array:
+    """The index of each state's closest centroid."""
+    closeness = product("...d,kd->...k", states, centroids, jnp.float32) - (centroids**2).sum(1) / 2
+    return closeness.argmax(-1)

@@ -1,0 +1,36 @@
+"""A live conversation with a dialogue model, as `model.stream()` returns it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from unitjax.data.dictionary import SPECIALS, UNK
+from unitjax.data.records import Codec, channel_symbols
+from unitjax.decode.stream import Stream
+from unitjax.errors import UserError, suggestion
+
+
+class Duplex:
+    def __init__(self, stream: Stream, codec: Codec, channels: Sequence[str]):
+        self._stream, self._codec, self._channels = stream, codec, channels
+        self.frames = 0  # so far
+
+    def step(self, given: Any = None, *, frames: int | None = None) -> dict[str, str]:
+        """Takes the next frames of any channels, and returns those frames of all of them.
+
+        `given` is a dict by channel, or the first channel's unit or units. The model fills the other channels,
+        and each `<unk>`. With nothing given it goes on alone, for one frame or for `frames`.
+        """
+        record = given if isinstance(given, Mapping) else {} if given is None else {self._channels[0]: given}
+        place = f"The chunk at frame {self.frames}"
+        for name in record.keys() - set(self._channels):
+            raise UserError(f"{place}: the model has no channel {name}. {suggestion(str(name), self._channels)}")
+        if frames is not None and (record or frames not in range(10**7)):
+            raise UserError("frames is a count from 0 up, for a step in which nothing is given.")
+        rows = {name: channel_symbols(record, name, place) for name in record}
+        size = max(map(len, rows.values()), default=1 if frames is None else frames)
+        whole = {name: rows.get(name, [SPECIALS[UNK]] * size) for name in self._channels}
+        filled = self._stream.push(self._codec.encode(whole, place, allow_free=True))
+        self.frames += size
+        return self._codec.decode(filled)
+
+    __call__ = step

@@ -1,0 +1,159 @@
+"""Audio to features and units, as `unitjax.load_encoder` gives it."""
+
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from unitjax import runtime
+from unitjax.analysis.timeline import Conversation
+from unitjax.data import units as unit_files
+from unitjax.data.activity import levels
+from unitjax.data.audio import Audio, read_array
+from unitjax.data.collate import few_shapes, filled, overlapping, stack
+from unitjax.data.recordings import Recording, channel_names
+from unitjax.data.units import Units
+from unitjax.errors import UserError
+from unitjax.files import in_groups
+from unitjax.interop import kmeans, wav2vec
+from unitjax.models.numerics import Numerics
+from unitjax.models.parameters import Blueprint, for_inference
+from unitjax.models.wav2vec import Wav2Vec, nearest
+from unitjax.options import Kernel, Precision
+from unitjax.sharding import AcrossRows, device_mesh, place
+
+WINDOW, MARGIN = 1024, 48  # frames: about 20 s, near what these models train on, and 1 s
+_WIDTH_UNIT = 64
+
+PathLike = str | os.PathLike[str]
+
+
+class Encoder:
+    """Audio is a file, a list of one file for each speaker, or samples [time] or [time, channel] at `rate`."""
+
+    def __init__(self, name: str, layer: int | None, numerics: Numerics):
+        shape, params = wav2vec.read_encoder(name, layer)
+        self.shape, self.rate, self._mesh = shape, shape.sample_rate, device_mesh()
+        blueprint = Blueprint(lambda rngs: Wav2Vec(shape, numerics, rngs))
+        blueprint.check(params, name)
+        first = "extractor.convolutions.0.weight"
+        self._params = place(for_inference(params, numerics.dtype) | {first: params[first]}, self._mesh)
+        self.units = Units(
+            encoder=Path(name).resolve().name if Path(name).expanduser().exists() else name,
+            encoder_digest=unit_files.digest(params[first], params["layers.0.feed_forward.contract.weight"]),
+            layer=shape.depth,
+            frame_rate=self.rate / shape.hop,
+        )
+        self._centroids = None
+
+        def run(batch: Any, params: Any, centroids: Any) -> Any:
+            states = blueprint.bind(params)(*batch)
+            return states if centroids is None else nearest(states, centroids)
+
+        self._run = AcrossRows(run, self._mesh)
+
+    def __repr__(self) -> str:
+        return f"Encoder({self.units.encoder!r}, layer={self.units.layer}, clusters={self.units.clusters})"
+
+    def quantize_with(self, units: Units, origin: object) -> None:
+        joined = self.units.joined(units, "the encoder", origin)
+        if (centroids := joined.centroid_array()) is None:
+            raise UserError(f"{origin} has no centroids. Name them with centroids: a .npy file, km.bin or a folder.")
+        if centroids.shape[1] != self.shape.width:
+            raise UserError(
+                f"{origin} has centroids of width {centroids.shape[1]}, for features of {self.shape.width}."
+            )
+        self.units, self._centroids = joined, place(centroids, self._mesh)
+
+    def features(self, audio: Any, rate: int | None = None) -> np.ndarray:
+        """The layer's states [channel, frame, width]."""
+        return self._whole(audio, rate, quantize=False)
+
+    def encode(self, audio: Any, rate: int | None = None, *, frames: int | None = None) -> Conversation:
+        """A string of units for each channel (unitA, unitB and so on), perhaps of only the first `frames`."""
+        rows = self._whole(audio, rate, quantize=True, frames=frames).tolist()
+        strings = (" ".join(map(str, row)) for row in rows)
+        return Conversation(zip(channel_names(len(rows)), strings, strict=True), self.units)
+
+    def pieces(self, blocks: Iterable[np.ndarray], *, quantize: bool) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """For samples [channel, time] of any length: units or states, and loudness, a window at a time."""
+        if quantize and self._centroids is None:
+            raise UserError("This encoder has no centroids. Load it with some, or fit them with encode_corpus.")
+        shape, budget = self.shape, max(runtime.inference_frames(), WINDOW) * self._mesh.size
+        for _, windows in in_groups(overlapping(blocks, WINDOW, MARGIN, shape.hop, shape.field), 2 * budget // WINDOW):
+            results = iter(self._rows([row for samples, _ in windows for row in samples], budget, quantize))
+            for samples, kept in windows:
+                yield np.array([next(results)[kept] for _ in samples]), levels(samples, shape.hop)[:, kept]
+
+    def _rows(self, rows: Sequence[np.ndarray], budget: int, quantize: bool) -> list[np.ndarray]:
+        def run(batch: Any) -> np.ndarray:
+            own = [rows[index] if index >= 0 else rows[0][:0] for index in filled(batch)]
+            # What follows the last frame counts in the norms over time.
+            samples = stack(own, self.shape.samples(batch.width + 1) - 1)
+            return self._run((samples, np.array([*map(len, own)])), self._params, self._centroids if quantize else None)
+
+        found: dict[int, np.ndarray] = {}
+        batches = few_shapes([self.shape.frames(len(row)) for row in rows], budget, self._mesh.size, _WIDTH_UNIT)
+        for batch, results in runtime.overlapped(run, batches):
+            found.update(zip(batch.indices, results, strict=False))
+        return [found[index] for index in range(len(rows))]
+
+    def _whole(self, audio: Any, rate: int | None, *, quantize: bool, frames: int | None = None) -> np.ndarray:
+        name, paths = "The audio", [audio] if isinstance(audio, str | os.PathLike) else audio
+        if isinstance(paths, list | tuple) and paths and isinstance(paths[0], str | os.PathLike):
+            if rate:
+                raise UserError("rate is for arrays: a file states its own.")
+            name, blocks = str(paths[0]), Recording("", tuple(Path(x).expanduser() for x in paths)).blocks(self.rate)
+        else:
+            samples = np.asarray(audio)
+            if (
+                not rate
+                or samples.ndim not in (1, 2)
+                or samples.dtype.kind not in "fi"
+                or not np.isfinite(samples).all()
+            ):
+                raise UserError("Pass a file, or finite samples [time] or [time, channel] with their rate.")
+            scale = np.iinfo(samples.dtype).max + 1 if samples.dtype.kind == "i" else 1
+            samples = (samples[:, None] if samples.ndim == 1 else samples).astype(np.float32) / np.float32(scale)
+            channel_names(samples.shape[1])
+            blocks = iter([Audio(samples, rate).at(self.rate).T])
+        needed = None if frames is None else frames // (WINDOW - 2 * MARGIN) + 1
+        if not (pieces := [piece for piece, _ in itertools.islice(self.pieces(blocks, quantize=quantize), needed)]):
+            raise UserError(f"{name} is shorter than one frame.")
+        return np.concatenate(pieces, 1)[:, :frames]
+
+
+def read_units(path: Path) -> Units:
+    """The centroids in a folder that `encode` wrote, a .npy file or a joblib file, with what is known of them."""
+    if path.is_dir():
+        return Units.in_folder(path)
+    centroids = read_array(path, path) if path.suffix.lower() == ".npy" else kmeans.read_centroids(path)
+    units, beside = Units.of_centroids(centroids, path), Units.in_folder(path.parent)
+    return units.joined(beside, path, path.parent) if beside.centroids_digest == units.centroids_digest else units
+
+
+def load_encoder(
+    name: PathLike,
+    layer: int | None = None,
+    centroids: PathLike | Units | None = None,
+    *,
+    precision: Precision = "auto",
+    attention_kernel: Kernel = "auto",
+) -> Encoder:
+    """Loads HuBERT or wav2vec 2.0 from a Hugging Face name or folder, or from a fairseq .pt file.
+
+    `centroids` is a .npy or km.bin file, a folder that `encode` wrote, or a model's `units`. `layer` counts
+    from 1; by default it is that of the centroids or, without any, the middle one.
+    """
+    runtime.use_compile_cache()
+    origin = "the model" if isinstance(centroids, Units) else centroids
+    units = read_units(Path(centroids).expanduser()) if isinstance(centroids, str | os.PathLike) else centroids
+    if units and units.centroids and layer is None and (layer := units.layer) is None:
+        raise UserError(f"{origin} does not say which layer it was fitted on. Give layer: 12 for dGSLM's Fisher units.")
+    encoder = Encoder(os.fspath(name), layer, runtime.choose_numerics(precision, attention_kernel))
+    if units:
+        encoder.quantize_with(units, origin)
+    return encoder

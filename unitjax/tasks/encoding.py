@@ -1,0 +1,196 @@
+"""A corpus of recordings to a folder of units that `train` reads."""
+
+import contextlib
+import dataclasses
+import hashlib
+import logging
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import filelock
+import numpy as np
+from tqdm.auto import tqdm
+
+from unitjax.command_options import CorpusOptions
+from unitjax.data.activity import speaking
+from unitjax.data.recordings import Recording, Unreadable, channel_names, find_recordings
+from unitjax.data.units import FILE, Units
+from unitjax.errors import UserError, optional
+from unitjax.files import replacing
+from unitjax.options import changed_values
+from unitjax.tasks.encoder import Encoder
+
+log = logging.getLogger(__name__)
+
+_PARTS = ".encoded"  # each recording's result, so that a second run does only what is new
+_EXCERPT = 512  # frames: short, so that the sample for k-means comes from many places
+
+
+class Encoded(NamedTuple):
+    folder: Path
+    recordings: dict[str, int]  # by split
+    frames: int
+    units: Units
+    skipped: list[str]  # why, for each recording that was left out
+
+
+def encode_corpus(
+    encoder: Encoder, audio: str | os.PathLike[str], output: str | os.PathLike[str], **options: Any
+) -> Encoded:
+    """Encodes a folder or a wav2vec manifest. The options are those of `CorpusOptions`; the same call resumes.
+
+    An encoder without centroids gets those of `output`, or else new ones.
+    """
+    settings, folder = CorpusOptions(**options), Path(output).expanduser()
+    if encoder.units.centroids and (unused := changed_values(settings).keys() & {"clusters", "kmeans_frames", "seed"}):
+        raise UserError(f"{min(unused)} is for fitting new centroids, and some are given.")
+    skipped: list[str] = []
+    channels, seconds = _survey(find_recordings(Path(audio).expanduser(), settings.speakers), skipped)
+    with _owning(folder):
+        stored = Units.in_folder(folder)
+        if stored.centroids and not encoder.units.centroids and settings.clusters not in (None, stored.clusters):
+            raise UserError(f"{folder} has {stored.clusters} clusters. For {settings.clusters}, choose another folder.")
+        if not (stored.centroids or encoder.units.centroids):
+            stored = _fit(encoder, seconds, len(channels), settings)
+        encoder.quantize_with(stored, folder)
+        encoder.units.write(folder)
+        parts = _encode_new(encoder, seconds, folder / _PARTS, skipped)
+        if not parts:
+            raise UserError(f"No recording could be encoded. {skipped[0]}")
+        splits = _split(list(parts), settings.valid_share)
+        counts = _assemble(folder, {name: {x: parts[x] for x in own} for name, own in splits.items()}, channels)
+        silent = tuple(unit for unit in sorted({unit for unit, _ in counts}) if counts[unit, 0] > counts[unit, 1])
+        encoder.units = dataclasses.replace(encoder.units, silent_units=silent)
+        encoder.units.write(folder)
+    sizes = {name: len(own) for name, own in splits.items()}
+    return Encoded(folder, sizes, counts.total() // len(channels), encoder.units, skipped)
+
+
+@contextlib.contextmanager
+def _owning(folder: Path) -> Iterator[None]:
+    taken = [path for name in ("train.*", "valid.*", FILE) for path in folder.glob(name) if path.suffix != ".tsv"]
+    if taken and not (folder / _PARTS).is_dir():
+        raise UserError(f"{taken[0]} is not from encode, which could overwrite it. Choose another folder.")
+    (folder / _PARTS).mkdir(parents=True, exist_ok=True)
+    try:
+        with filelock.FileLock(folder / _PARTS / ".lock", blocking=False):
+            yield
+    except filelock.Timeout:
+        raise UserError(f"Another encoder is writing to {folder}.") from None
+
+
+def _skip(reason: object, skipped: list[str]) -> None:
+    log.warning("Left out: %s", reason)
+    skipped.append(str(reason))
+
+
+def _survey(recordings: Sequence[Recording], skipped: list[str]) -> tuple[list[str], dict[Recording, float]]:
+    """The channels that most have, and the length of each recording that has them."""
+    sizes = {}
+    for recording in tqdm(recordings, "Reading headers", unit="file", delay=2, disable=None, leave=False):
+        try:
+            sizes[recording] = recording.measure()
+        except Unreadable as error:
+            _skip(error, skipped)
+    if not sizes:
+        raise UserError(f"No recording can be read. {skipped[0]}")
+    tally = Counter(channels for channels, _ in sizes.values())
+    usual = max(tally, key=lambda channels: (tally[channels], channels))
+    for recording, (channels, _) in sizes.items():
+        if channels != usual:
+            _skip(f"{recording.paths[0]} has {channels} channel(s), and most recordings {usual}.", skipped)
+    if usual == 1:
+        log.info("The recordings have one channel. If each speaker has a file, pair them as in --speakers=_A,_B.")
+    return channel_names(usual), {each: seconds for each, (channels, seconds) in sizes.items() if channels == usual}
+
+
+def _fit(encoder: Encoder, seconds: dict[Recording, float], channels: int, settings: CorpusOptions) -> Units:
+    cluster, clusters = optional("sklearn.cluster", "audio"), settings.clusters or 500
+    recordings, length = list(seconds), _EXCERPT * encoder.shape.hop / encoder.rate
+    ends = np.cumsum(np.ceil(np.array(list(seconds.values())) / length).astype(int))
+    size = min(settings.kmeans_frames, int(sum(seconds.values()) / length * _EXCERPT + 1) * channels)
+    sample, count = np.empty((size, encoder.shape.width), np.float32), 0
+    with tqdm(total=size, desc="Sampling for k-means", unit="frame", disable=None, leave=False) as bar:
+        for excerpt in np.random.default_rng(settings.seed).permutation(ends[-1]):
+            index = int(np.searchsorted(ends, excerpt, "right"))
+            start = (excerpt - (ends[index - 1] if index else 0)) * length
+            with contextlib.suppress(Unreadable):  # it is named when its turn comes
+                for states, _ in encoder.pieces(recordings[index].blocks(encoder.rate, start, length), quantize=False):
+                    new = states.swapaxes(0, 1).reshape(-1, sample.shape[1])[: size - count]
+                    sample[count : count + len(new)] = new
+                    count += len(new)
+            bar.update(count - bar.n)
+            if count == size:
+                break
+    if count < clusters:
+        raise UserError(f"{count} frames are too few for {clusters} clusters. Add audio, or lower clusters.")
+    log.info("Fitting %d centroids to %s frames", clusters, f"{count:,}")
+    model = cluster.MiniBatchKMeans(
+        clusters, batch_size=10_000, reassignment_ratio=0, compute_labels=False, random_state=settings.seed
+    )
+    return Units.of_centroids(model.fit(sample[:count]).cluster_centers_, "The fitted model")
+
+
+def _encode_new(encoder: Encoder, seconds: dict[Recording, float], folder: Path, skipped: list[str]) -> dict[str, Path]:
+    """Each recording's file of units and speech activity [2, channel, frame], by its name."""
+    parts, new, units = {}, [], encoder.units
+    for recording in seconds:
+        stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in recording.paths]
+        key = ascii([recording.name, stamps, units.encoder_digest, units.layer, units.centroids_digest])
+        parts[recording.name] = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.npy"
+        if not parts[recording.name].exists():
+            new.append(recording)
+    log.info("Encoding %d of %d recordings", len(new), len(parts))
+    total = round(sum(map(seconds.__getitem__, new)))
+    with tqdm(total=total, unit="s", unit_scale=True, disable=None) as bar:
+        for recording in new:
+            pieces = []
+            try:
+                for piece in encoder.pieces(recording.blocks(encoder.rate), quantize=True):
+                    pieces.append(piece)
+                    bar.update(min(piece[0].shape[1] * encoder.shape.hop / encoder.rate, total - bar.n))
+                if not pieces:
+                    raise Unreadable(f"{recording.paths[0]} is shorter than one frame.")
+            except Unreadable as error:
+                _skip(error, skipped)
+                del parts[recording.name]
+                continue
+            numbers, loudness = zip(*pieces, strict=True)
+            both = np.array([np.concatenate(numbers, 1), speaking(loudness)], np.min_scalar_type(units.clusters or 0))
+            with replacing(parts[recording.name]) as scratch, scratch.open("wb") as file:
+                np.save(file, both)
+    return parts
+
+
+def _split(names: Sequence[str], share: float) -> dict[str, list[str]]:
+    """By a hash of the name, so that a recording stays in its split as the corpus grows. Each split gets one."""
+    ranks = {name: int.from_bytes(hashlib.sha256(os.fsencode(name)).digest()[:6]) / 2**48 for name in names}
+    count = min(max(sum(rank < share for rank in ranks.values()), share > 0), len(names) - 1)
+    held_out = set(sorted(names, key=ranks.__getitem__)[:count])
+    return {"train": [x for x in names if x not in held_out], "valid": [x for x in names if x in held_out]}
+
+
+def _assemble(folder: Path, splits: dict[str, dict[str, Path]], channels: Sequence[str]) -> Counter[tuple[int, int]]:
+    """Writes the text files, and counts the frames of each unit without speech (0) and with it (1)."""
+    counts, written = Counter[tuple[int, int]](), set()
+    with contextlib.ExitStack() as stack:
+        for split, parts in splits.items():
+            paths = [folder / f"{split}.{suffix}" for suffix in ("ids", *channels) if parts]
+            written.update(paths)
+            scratches = [stack.enter_context(replacing(path)) for path in paths]
+            files = [stack.enter_context(x.open("w", encoding="utf-8", errors="backslashreplace")) for x in scratches]
+            for name, part in parts.items():
+                units, active = np.load(part).astype(int)
+                counts.update(
+                    {divmod(key, 2): n for key, n in enumerate(np.bincount((2 * units + active).ravel()).tolist())}
+                )
+                lines = [" ".join(name.splitlines()), *(" ".join(map(str, row)) for row in units.tolist())]
+                for file, line in zip(files, lines, strict=True):
+                    file.write(line + "\n")
+    for split in splits:
+        for stale in {*folder.glob(f"{split}.unit[A-Z]"), *folder.glob(f"{split}.ids")} - written:
+            stale.unlink()
+    return counts

@@ -1,0 +1,70 @@
+"""Tests such as sWUGGY and sBLIMP: does a model prefer the right one of two utterances?"""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from unitjax.data.records import channel_symbols
+from unitjax.errors import UserError
+
+if TYPE_CHECKING:
+    from unitjax.tasks.dialogue_model import DialogueModel
+
+SIDES = ("good", "bad")
+
+
+@dataclasses.dataclass(frozen=True)
+class Preferences:
+    """A tie counts as half right."""
+
+    accuracy: float
+    """By the mean log-probability of the scored units."""
+    accuracy_by_total: float
+    """By their sum."""
+    means: np.ndarray = dataclasses.field(repr=False)
+    """[pair, 2]: the good one, then the bad."""
+    totals: np.ndarray = dataclasses.field(repr=False)
+
+
+def score_pairs(
+    model: "DialogueModel", pairs: Sequence[Any], silence: int | str | None = None, places: Sequence[str] = ()
+) -> Preferences:
+    """A pair is (good, bad), or a dict with those keys. Each is a dialogue, or the units of the first channel.
+
+    Other channels then hold the unit `silence`, by default the commonest silent one, and are not scored.
+    A model that was trained only on edges is scored only on them: its other predictions mean nothing.
+    """
+    dialogues, scored = [], []
+    for number, pair in enumerate(pairs):
+        place = places[number] if places else f"Pair {number + 1}"
+        sides = dict(zip(SIDES, pair, strict=True)) if isinstance(pair, tuple | list) and len(pair) == 2 else pair
+        if not isinstance(sides, Mapping) or not sides.keys() >= set(SIDES):
+            raise UserError(f"{place}: expected the two keys good and bad.")
+        for side in SIDES:
+            whole = isinstance(sides[side], Mapping)
+            dialogue = sides[side] if whole else _alone(model, channel_symbols(sides, side, place), silence)
+            if not (ids := model.codec.encode(dialogue, f"{place}, {side}", allow_free=False)).size:
+                raise UserError(f"{place}: {side} has no units.")
+            mask = (np.diff(ids, prepend=-1) != 0) | model.config.loss.next_unit_prediction
+            mask[len(mask) if whole else 1 :] = False
+            dialogues.append(dialogue)
+            scored.append(mask)
+    if not dialogues:
+        raise UserError("There are no pairs to score.")
+    frames = (np.array(list(report["frame_log_probabilities"].values())) for report in model.score(dialogues))
+    totals = np.reshape([values[mask].sum() for values, mask in zip(frames, scored, strict=True)], (-1, 2))
+    means = totals / np.reshape([mask.sum() for mask in scored], (-1, 2))
+    by_mean, by_total = (float(np.mean(np.sign(x[:, 0] - x[:, 1]) + 1) / 2) for x in (means, totals))
+    return Preferences(by_mean, by_total, means, totals)
+
+
+def _alone(model: "DialogueModel", symbols: list[str], silence: int | str | None) -> dict[str, list[str]]:
+    first, *others = model.channels
+    if others and silence is None:
+        silent, rows = set(map(str, model.units.silent_units or ())), model.dictionaries[others[0]].rows
+        if not (counts := {symbol: count for symbol, count in rows if symbol in silent}):
+            raise UserError("It is not known which unit is silence, for the other channel. Name one with silence.")
+        silence = max(counts, key=counts.__getitem__)
+    return {first: symbols} | {channel: [str(silence)] * len(symbols) for channel in others}

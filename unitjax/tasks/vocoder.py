@@ -1,0 +1,171 @@
+"""Units to audio, as `unitjax.load_vocoder` gives it."""
+
+import dataclasses
+import itertools
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from unitjax import runtime
+from unitjax.data.collate import overlapping, padded_batches
+from unitjax.data.recordings import is_audio
+from unitjax.data.records import Record, channel_symbols, unit_channels
+from unitjax.data.units import Units
+from unitjax.errors import UserError, optional
+from unitjax.files import check_output, json_line, replacing, writing_lines
+from unitjax.interop.hifigan import read_vocoder
+from unitjax.models.hifigan import UnitHifiGan
+from unitjax.models.parameters import Blueprint
+from unitjax.sharding import AcrossRows, device_mesh, place
+
+_WINDOW, _WIDTH_UNIT = 256, 64  # frames
+_DGSLM_SPEAKERS = (0, 4)  # those of fairseq's script, for the released vocoder
+
+PathLike = str | os.PathLike[str]
+
+
+class Vocoder:
+    """It always computes in float32: bfloat16's rounding would be heard as noise."""
+
+    def __init__(self, path: Path, config: Path, speakers: Sequence[int] | None, predict_durations: bool):
+        shape, params = read_vocoder(path, config)
+        if predict_durations and not shape.duration_predictor:
+            raise UserError(f"{path} has no duration predictor.")
+        if speakers and not all(0 <= speaker < shape.speakers for speaker in speakers):
+            raise UserError(
+                f"{path} has {f'the speakers 0 to {shape.speakers - 1}' if shape.speakers else 'one voice'}."
+            )
+        self.shape, self.rate, self._path, self._mesh = shape, shape.sample_rate, path, device_mesh()
+        self._speakers, self._predict_durations = speakers, predict_durations
+        blueprint = Blueprint(lambda rngs: UnitHifiGan(shape, runtime.choose_numerics("float32"), rngs))
+        blueprint.check(params, f"{path}, with {config},")
+        self._params = place(params, self._mesh)
+        self._speak = AcrossRows(lambda x, p: blueprint.bind(p)(x["units"], x["speaker"], x["length"]), self._mesh)
+        self._time = AcrossRows(lambda x, p: blueprint.bind(p).durations(x["units"], x["length"]), self._mesh)
+
+    def __repr__(self) -> str:
+        return f"Vocoder({str(self._path)!r}, units={self.shape.units}, speakers={self.shape.speakers})"
+
+    def check(self, units: Units, origin: object) -> None:
+        """A vocoder does not record its units. Their number and rate can be compared, and a units.json beside it."""
+        if units.clusters and units.clusters != self.shape.units:
+            raise UserError(f"{origin} has {units.clusters} units, and {self._path} is for {self.shape.units}.")
+        own = dataclasses.replace(Units.in_folder(self._path.parent), frame_rate=self.rate / self.shape.hop)
+        units.joined(own, origin, self._path)
+
+    def vocode(self, dialogue: Record | str) -> np.ndarray:
+        """Samples [time, channel] at `rate`, from one string of units or a dict with one for each channel."""
+        record = dialogue if isinstance(dialogue, Mapping) else {"unit": dialogue}
+        self.check(getattr(record, "units", Units()), "The dialogue")
+        rows = self._numbers(record, "The dialogue", None)
+        return np.concatenate([np.zeros((0, len(rows)), np.float32), *self._blocks(rows)])
+
+    def write(
+        self, records: Iterable[tuple[str, Record]], output: Path, channels: Sequence[str] | None, source: Path
+    ) -> None:
+        """Writes one record from `source` to a .wav file, or any number to a folder, where units.jsonl lists them."""
+
+        def to_folder() -> Iterator[str]:
+            for number, (origin, record) in enumerate(tqdm(records, unit="file", delay=2, disable=None), 1):
+                label = re.sub(r"[^\w-]+", "_", str(record.get("audio", record.get("id", "")))[-60:], flags=re.ASCII)
+                name = f"{number:04d}_{label}".strip("_") + ".wav"
+                with replacing(output / name) as scratch:
+                    self._write(self._numbers(record, origin, channels), scratch)
+                yield json_line({**record, "wav": name})
+
+        if output.suffix.lower() != ".wav":
+            if is_audio(output) or output.suffix.lower() in (".jsonl", ".txt"):
+                raise UserError(f"A vocoder writes a .wav file or a folder of them, not {output}.")
+            with writing_lines(output / "units.jsonl", source) as write:
+                return write(to_folder())
+        check_output(output, source)
+        with replacing(output) as scratch:
+            if len(first := list(itertools.islice(records, 2))) != 1:
+                raise UserError(
+                    f"{output} holds one result, and {source} gives {'more' if first else 'none'}. Name a folder."
+                )
+            self._write(self._numbers(first[0][1], first[0][0], channels), scratch)
+
+    def _write(self, rows: Sequence[np.ndarray], path: Path) -> None:
+        soundfile = optional("soundfile", "audio")
+        if max(map(len, rows)) * len(rows) * self.shape.hop * 2 >= 2**32:
+            raise UserError("The audio would pass the 4 GB that a WAV file can hold. Split the units.")
+        try:
+            with soundfile.SoundFile(bytes(path), "w", self.rate, len(rows), "PCM_16", format="WAV") as file:
+                for block in self._blocks(rows):
+                    file.write(block)
+        except soundfile.SoundFileError as error:
+            raise UserError(f"Cannot write in {path.parent}: {error}") from None
+
+    def _numbers(self, record: Record, origin: str, channels: Sequence[str] | None) -> list[np.ndarray]:
+        rows = []
+        for channel in channels or unit_channels(record, origin):
+            symbols = channel_symbols(record, channel, origin)
+            for symbol in set(symbols):
+                if not (symbol.isdecimal() and len(symbol) < 10 and int(symbol) < self.shape.units):
+                    raise UserError(
+                        f"{origin}: {symbol[:40]!r} in {channel} is not among the vocoder's units, "
+                        f"0 to {self.shape.units - 1}."
+                    )
+            rows.append(np.array(symbols, np.int32))
+        if self._speakers and len(self._speakers) != len(rows):
+            raise UserError(f"{origin} has {len(rows)} channel(s), and speakers names {len(self._speakers)}.")
+        if self._predict_durations:
+            return [row.repeat(np.concatenate([row[:0], *self._windows(self._time, row, 0, 1)])) for row in rows]
+        if len({len(row) for row in rows}) > 1:
+            raise UserError(
+                f"{origin}: the channels differ in length: {' and '.join(str(len(x)) for x in rows)} units."
+            )
+        return rows
+
+    def _blocks(self, rows: Sequence[np.ndarray]) -> Iterator[np.ndarray]:
+        """Samples [time, channel]. With predicted durations, a channel that ends early goes on as silence."""
+        count = self.shape.speakers
+        usual = _DGSLM_SPEAKERS if count > max(_DGSLM_SPEAKERS) else ()
+        speakers = self._speakers or [*usual, *(x for x in range(count) if x not in usual)] or [0]
+        pairs = zip(rows, itertools.cycle(speakers))
+        channels = [self._windows(self._speak, row, speaker, self.shape.hop) for row, speaker in pairs]
+        held = [np.zeros(0, np.float32)] * len(rows)
+        for parts in itertools.zip_longest(*channels):
+            held = [old if new is None else np.concatenate([old, new]) for old, new in zip(held, parts, strict=True)]
+            ready = min(len(old) for old, new in zip(held, parts, strict=True) if new is not None)
+            yield _side_by_side(held, ready)
+            held = [samples[ready:] for samples in held]
+        yield _side_by_side(held, max(map(len, held)))
+
+    def _windows(self, compute: Any, units: np.ndarray, speaker: int, per_frame: int) -> Iterator[np.ndarray]:
+        """Margins as wide as the model's reach make the result that of one whole pass."""
+        reach = self.shape.reach + (self.shape.duration_predictor or (0, 0))[1]
+        for window, kept in overlapping([units], max(_WINDOW, 4 * reach), reach):
+            row: Any = {"units": window, "speaker": np.int32(speaker), "length": np.int32(len(window))}
+            ((_, batch),) = padded_batches([row], [len(window)], 1, self._mesh.size, _WIDTH_UNIT)
+            yield compute(batch, self._params)[0, kept.start * per_frame : kept.stop * per_frame]
+
+
+def _side_by_side(channels: Sequence[np.ndarray], size: int) -> np.ndarray:
+    return np.stack([np.pad(samples[:size], (0, max(size - len(samples), 0))) for samples in channels], 1)
+
+
+def load_vocoder(
+    checkpoint: PathLike,
+    config: PathLike | None = None,
+    *,
+    speakers: Sequence[int] | None = None,
+    dur_prediction: bool = False,
+) -> Vocoder:
+    """Loads fairseq's unit HiFi-GAN. `config` is by default the config.json beside it.
+
+    `speakers` has one for each channel. `dur_prediction` is for units whose repeats were removed.
+    """
+    runtime.use_compile_cache()
+    path = Path(checkpoint).expanduser()
+    if not path.is_file():
+        raise UserError(f"{path} is not a file. Name the vocoder's checkpoint.")
+    return Vocoder(
+        path, Path(config).expanduser() if config else path.with_name("config.json"), speakers, dur_prediction
+    )
