@@ -120,3 +120,9 @@ def test_recordings_become_a_model_audio_and_a_report(tmp_path):
     assert "| T = 1" in out and (tmp_path / "report/turns.png").exists()
     (tmp_path / "pairs").write_text('{"good": "1 2", "bad": "1 2"}')
     assert json.loads(run("pairs", "--checkpoint=run", "--input=pairs", cwd=tmp_path)[0])["accuracy"] == 0.5
+
+
+def test_a_missing_extra_gives_its_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+    with pytest.raises(UserError, match="pip install 'matplotlib>="):
+        unitjax.timeline({"unitA": "0 1"})

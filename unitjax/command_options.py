@@ -12,6 +12,9 @@ from unitjax.files import read_lines
 from unitjax.options import Count, Natural, Positive, Rate, options, refuse_set
 
 TaskName = Literal["dialogue", "translation", "speech_to_text", "speech_to_unit", "g2p", "text_to_unit"]
+Marks = tuple[Annotated[str, pydantic.Field(min_length=1)], ...]
+Window = Annotated[int, pydantic.Field(ge=64, le=8192)]
+WINDOW = 1024  # frames: about 20 s, near what the encoders train on
 
 
 @options
@@ -26,13 +29,17 @@ class DialogueGeneration(DecodeOptions):
     """The encoder's layer, if the checkpoint does not record it."""
     centroids: Path | None = None
     """The encoder's centroids, if the checkpoint does not hold them."""
+    window: Window = WINDOW
+    """Frames that the encoder reads at once."""
+    speaker_files: Marks = ()
+    """With an audio file for each speaker: what tells their names apart, such as _A,_B."""
     prompt_frames: Natural | None = None
     """Keep only this many frames of each prompt's start."""
 
     def __post_init__(self) -> None:
         DecodeOptions.__post_init__(self)
         if not self.encoder:
-            refuse_set(self, ("layer", "centroids"), "has no effect without an encoder")
+            refuse_set(self, ("layer", "centroids", "window", "speaker_files"), "has no effect without an encoder")
         if (self.nbest or 0) > (self.beam or 0):
             raise ValueError("nbest needs a beam at least as wide.")
 
@@ -225,7 +232,7 @@ class SpeechPreparation(ManifestPreparation):
 
 @options
 class CorpusOptions:
-    speakers: tuple[Annotated[str, pydantic.Field(min_length=1)], ...] = ()
+    speaker_files: Marks = ()
     """With a file for each speaker: what tells their names apart, such as _A,_B or agent/,caller/."""
     valid_share: Rate = 0.05
     """The share of recordings to hold out. Unless it is 0, at least one is."""
@@ -237,8 +244,8 @@ class CorpusOptions:
     """Seed for that sample and for k-means."""
 
     def __post_init__(self) -> None:
-        if len(self.speakers) == 1:
-            raise ValueError("speakers needs a mark for each of two or more speakers.")
+        if len(self.speaker_files) == 1:
+            raise ValueError("speaker_files needs a mark for each of two or more speakers.")
 
 
 @options

@@ -7,7 +7,7 @@ from pathlib import Path
 from tyro.conf import OmitArgPrefixes
 
 from unitjax import cli
-from unitjax.command_options import CorpusOptions
+from unitjax.command_options import WINDOW, CorpusOptions, Window
 from unitjax.options import Count, Kernel, Precision, changed_values, options
 
 
@@ -25,6 +25,8 @@ class Arguments:
     """The layer to quantise, from 1; by default that of the centroids, or else the middle one."""
     centroids: Path | None = None
     """A .npy or km.bin file, or a folder that encode wrote. Without it, k-means is fitted."""
+    window: Window = WINDOW
+    """Frames that the encoder reads at once. fairseq's scripts read 5000."""
     corpus: OmitArgPrefixes[CorpusOptions] = dataclasses.field(default_factory=CorpusOptions)
     precision: Precision = "auto"
     """The type of matrix products' operands; auto is bfloat16 where that is faster."""
@@ -42,6 +44,7 @@ def main() -> None:
         arguments.encoder,
         arguments.layer or Units.in_folder(arguments.output).layer,
         arguments.centroids,
+        window=arguments.window,
         precision=arguments.precision,
         attention_kernel=arguments.attention_kernel,
     )

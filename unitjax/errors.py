@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import shlex
 from collections.abc import Iterable
 from typing import Any
 
@@ -24,4 +25,10 @@ def optional(module: str, extra: str) -> Any:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError:
-        raise UserError(f"This needs {module}. In the checkout, run: pip install -e '.[{extra}]'") from None
+        from importlib import metadata
+
+        # By their own names, since the way to name unitjax depends on where it was installed from.
+        declared = (line for found in metadata.distributions(name="unitjax") for line in found.requires or ())
+        libraries = sorted({line.partition(";")[0] for line in declared if line.endswith(f'"{extra}"')})
+        command = shlex.join(["pip", "install", *(libraries or ["-e", f".[{extra}]"])])
+        raise UserError(f"This needs {module}, from the {extra} extra. Run: {command}") from None

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import os
+import re
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -14,23 +15,31 @@ import platformdirs
 from unitjax.errors import UserError
 
 T = TypeVar("T")
+PathLike = str | os.PathLike[str]
 
 MAX_LINE_CHARACTERS = 2**27  # a week of speech on one line
 MAX_JSON_BYTES = 2**20
+_UNDECODED = re.compile("[\udc80-\udcff]")
 _POINTER = "version https://git-lfs"
 
 
 def read_lines(path: Path) -> Iterator[str]:
     """The lines of a UTF-8 file, whatever their endings and with or without a byte-order mark."""
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
+    with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS), ""), 1):
-            if "\ufffd" in line or "\0" in line:
+            if "\0" in line or (not line.isascii() and _UNDECODED.search(line)):
                 raise UserError(f"{path}, line {number}: not UTF-8 text. Save the file as UTF-8.")
             if number == 1 and line.startswith(_POINTER):
                 refuse_pointer(path)
             if len(line) == MAX_LINE_CHARACTERS:
                 raise UserError(f"{path}, line {number}: longer than {MAX_LINE_CHARACTERS:,} characters.")
             yield line
+
+
+def peek(path: Path) -> tuple[str, Iterator[str]]:
+    """The first line that is not blank, and all the lines. The file is opened once, so it may be a pipe."""
+    ahead, lines = itertools.tee(read_lines(path))
+    return next(filter(None, map(str.strip, ahead)), ""), lines
 
 
 def refuse_pointer(path: Path) -> None:

@@ -11,7 +11,7 @@ from tyro.conf import OmitArgPrefixes
 from unitjax import cli
 from unitjax.data.recordings import is_audio
 from unitjax.errors import UserError
-from unitjax.files import writing_lines
+from unitjax.files import read_lines, writing_lines
 from unitjax.hosts import Hosts
 from unitjax.options import changed_values, options
 
@@ -56,8 +56,20 @@ def speak(arguments: Arguments) -> None:
         )
     if is_dialogue := model.config.task == "dialogue":
         vocoder.check(model.units, arguments.model.checkpoint[0])
+        vocoder.vocode([[]] * len(model.channels))  # what does not fit fails now, and not after the work
+    if is_audio(arguments.output) and _gives_several(arguments, model.config.task):
+        raise UserError(f"There will be several results, so the output must be a folder, not {arguments.output}.")
     records = ((f"Result {number}", json.loads(line)) for number, line in enumerate(results(arguments, model), 1))
     vocoder.write(records, arguments.output, model.channels if is_dialogue else None, arguments.input)
+
+
+def _gives_several(arguments: Arguments, task: str) -> bool:
+    settings, path = cli.parse_for_task(Arguments, "generate", task), arguments.input
+    if any((getattr(settings, name, None) or 1) > 1 for name in ("samples", "nbest")):
+        return True
+    header = path.suffix.lower() == ".tsv" or task != "dialogue"
+    is_list = path.is_file() and not is_audio(path) and path.suffix != ".npy"
+    return is_list and sum(1 for line in read_lines(path) if line.strip()) > 1 + header
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, TypeVar, dataclass_transform, get_args, get_origin
 
@@ -18,6 +19,7 @@ Positive = Annotated[float, pydantic.Field(gt=0)]
 Weight = Annotated[float, pydantic.Field(ge=0)]
 Rate = Annotated[float, pydantic.Field(ge=0, lt=1)]
 
+Folder = Annotated[str | None, pydantic.BeforeValidator(lambda x: os.fspath(x) if isinstance(x, os.PathLike) else x)]
 SampleRate = Annotated[int, pydantic.Field(ge=1000, le=384_000)]
 
 Precision = Literal["auto", "float32", "bfloat16"]

@@ -7,7 +7,7 @@ from pathlib import Path
 from tyro.conf import OmitArgPrefixes
 
 from unitjax import cli
-from unitjax.command_options import Continuations
+from unitjax.command_options import Continuations, Marks
 from unitjax.errors import UserError, optional
 from unitjax.options import changed_values, options
 
@@ -26,7 +26,7 @@ class Arguments(cli.ModelArguments):
     """A folder for the table, the numbers and a figure."""
     silent_units: tuple[str, ...] | None = None
     """By default those that encode found."""
-    speakers: tuple[str, ...] = ()
+    speaker_files: Marks = ()
     """For audio with a file for each speaker: what tells their names apart, such as _A,_B."""
     continuations: OmitArgPrefixes[Continuations] = dataclasses.field(default_factory=Continuations)
 
@@ -41,8 +41,8 @@ def main() -> None:
         arguments.output.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=arguments.output).close()
     if arguments.checkpoint:
-        if arguments.speakers:
-            raise UserError("speakers is for audio, and a model continues units.")
+        if arguments.speaker_files:
+            raise UserError("speaker_files is for audio, and a model continues units.")
         model = arguments.load(str(data) if data else None, "dialogue")
         report = compare_turns(model, data, split, silent_units=arguments.silent_units, **settings)
     elif data is None:
@@ -50,7 +50,7 @@ def main() -> None:
     elif unused := settings.keys() | (changed_values(arguments).keys() & {"precision", "attention_kernel"}):
         raise UserError(f"{min(unused)} has no effect without a checkpoint.")
     else:
-        report = describe_turns(data, split, arguments.silent_units, arguments.speakers)
+        report = describe_turns(data, split, arguments.silent_units, arguments.speaker_files)
     print(report)
     if arguments.output:
         report.write(arguments.output)

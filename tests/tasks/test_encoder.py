@@ -11,7 +11,6 @@ from tests.support import AUDIO, audio_reference, read_json, tiny_config, write_
 from unitjax import UserError
 from unitjax.data.prepare import prepare
 from unitjax.interop.kmeans import read_centroids
-from unitjax.tasks import encoder as encoder_module
 
 
 def hubert(layer=2, centroids=AUDIO / "km.bin", name="hubert.pt", precision="float32"):
@@ -58,12 +57,10 @@ def test_a_pickle_in_place_of_centroids_is_not_run(tmp_path):
     assert not (tmp_path / "marker").exists()
 
 
-def test_long_audio_loses_no_frame_and_each_has_its_windows_state(monkeypatch):
+def test_long_audio_loses_no_frame_and_each_has_its_windows_state():
     samples, encoder = np.random.default_rng(0).normal(0, 0.1, (150 * 320 + 99, 2)), hubert()
     second_window = encoder.features(samples[48 * 320 : 111 * 320 + 400, 1], 16000)[0]
-    monkeypatch.setattr(encoder_module, "WINDOW", 64)
-    monkeypatch.setattr(encoder_module, "MARGIN", 8)
-    states = encoder.features(samples, 16000)
+    states = unitjax.load_encoder(AUDIO / "hubert.pt", 2, window=64, precision="float32").features(samples, 16000)
     assert states.shape == (2, 150, 16)
     np.testing.assert_allclose(states[1, 56:104], second_window[8:56], atol=1e-4)
 
@@ -98,7 +95,7 @@ def test_a_file_for_each_speaker_and_a_manifest_give_the_stereo_units(encoded, t
     lines = ["/gone/audio", *(f"{path.name}\t48000" for path in sorted(tmp_path.iterdir()))]
     (tmp_path / "all.tsv").write_text("\r\n".join(lines), encoding="utf-8-sig")
     encoder = hubert(centroids=encoded / "units")
-    unitjax.encode_corpus(encoder, tmp_path / "all.tsv", tmp_path / "units", speakers=("_A", "_B"))
+    unitjax.encode_corpus(encoder, tmp_path / "all.tsv", tmp_path / "units", speaker_files=("_A", "_B"))
     for name in ("train.ids", "train.unitA", "valid.unitB"):
         assert (tmp_path / "units" / name).read_text() == (encoded / "units" / name).read_text()
 
@@ -107,6 +104,8 @@ def test_other_files_are_not_overwritten(encoded, tmp_path):
     (tmp_path / "train.unitA").write_text("1 2")
     with pytest.raises(UserError, match="is not from encode"):
         unitjax.encode_corpus(hubert(), encoded / "calls", tmp_path)
+    with pytest.raises(UserError, match="would drop 2"):
+        unitjax.encode_corpus(hubert(centroids=None), encoded / "calls/call0.flac", encoded / "units")
 
 
 def test_centroids_meet_only_their_own_encoder_and_layer(encoded):
@@ -126,6 +125,8 @@ def test_the_identity_travels_into_checkpoints_and_is_checked_there(encoded, tmp
     unitjax.fit(tiny_config(short), tmp_path / "run")
     model = unitjax.load(tmp_path / "run")
     assert hubert(None, model.units).units == hubert(None, encoded / "units").units
+    with pytest.raises(UserError, match="differ in centroids"):
+        model.sample([hubert().encode(encoded / "calls/call0.flac")])
     (tmp_path / "bin/units.json").write_text(json.dumps({"layer": 9}))
     for meeting in (
         model.evaluate,

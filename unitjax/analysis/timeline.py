@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from unitjax.analysis.turns import EVENTS, activity, find_events, inside_ipus, rate_of, runs
+from unitjax.analysis.turns import EVENTS, activity, find_events, inside_ipus, rate_of, runs, silent_symbols
 from unitjax.data.recordings import channel_names
-from unitjax.data.records import channel_rows
+from unitjax.data.records import UnitRecord, channel_rows, units_of
 from unitjax.data.units import Units
 from unitjax.errors import optional
 
@@ -17,12 +17,12 @@ _LANE_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7")
 _EVENT_COLOURS = {"pause": "#dddddd", "gap": "#f7e58a", "overlap": "#b9e4c9"}
 
 
-class Conversation(dict[str, str]):
-    """A plain dict of unit strings that knows what its `units` are, and that a notebook shows as a timeline."""
+class Conversation(UnitRecord):
+    """A dict of unit strings that a notebook shows as a timeline."""
 
     def __init__(self, channels: Any = (), units: Units | None = None, prompt_frames: int = 0):
-        super().__init__(channels)
-        self.units, self.prompt_frames = units or Units(), prompt_frames
+        super().__init__(channels, units)
+        self.prompt_frames = prompt_frames
 
     def _repr_png_(self) -> bytes | None:
         return png(timeline(self)) if find_spec("matplotlib") else None
@@ -47,13 +47,13 @@ def timeline(dialogue: Any, silent_units: Iterable[int | str] | None = None, *, 
     figure, rate = new_figure(11, 1.9), rate_of(dialogue, frame_rate)
     axes, prompt = figure.subplots(), getattr(dialogue, "prompt_frames", 0)
     rows = channel_rows(dialogue, "The dialogue") if isinstance(dialogue, Mapping) else {}
-    if rows and silent_units is None and getattr(dialogue, "units", Units()).silent_units is None:
+    if rows and silent_units is None and units_of(dialogue).silent_units is None:
         codes = np.unique(np.array(list(rows.values())), return_inverse=True)[1].reshape(len(rows), -1)
         extent = (0, max(codes.shape[1], 1) / rate, len(rows) - 0.5, -0.5)
         axes.imshow(codes % 20, "tab20", aspect="auto", interpolation="nearest", extent=extent)
         _frame(axes, list(rows), codes.shape[1], prompt, rate)
     else:
-        active = activity(dialogue, None if silent_units is None else list(silent_units), "The dialogue")
+        active = activity(dialogue, silent_symbols(silent_units), "The dialogue")
         draw_lanes(axes, active, list(rows) or channel_names(len(active)), prompt, rate)
         add_legend(axes)
     axes.set_xlabel("Seconds")

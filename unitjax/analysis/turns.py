@@ -10,8 +10,8 @@ import numpy as np
 
 from unitjax.data.activity import speaking_in
 from unitjax.data.recordings import Recording
-from unitjax.data.records import channel_rows
-from unitjax.data.units import FRAME_RATE, Units
+from unitjax.data.records import channel_rows, units_of
+from unitjax.data.units import FRAME_RATE
 from unitjax.errors import UserError
 
 EVENTS = {"ipu": "IPU", "pause": "Pause", "gap": "Gap", "overlap": "Overlap"}
@@ -60,20 +60,32 @@ def turn_taking(
     """Counts the events in dialogues, which `activity` describes. The frame rate is by default theirs, or 50."""
     if isinstance(dialogues, Mapping | str | os.PathLike):
         raise UserError("Pass a list of dialogues, also for a single one.")
-    silent, lengths, rates = None if silent_units is None else list(silent_units), [], set()
+    silent, lengths, rates = silent_symbols(silent_units), [], set()
     durations: dict[str, list[np.ndarray]] = {name: [] for name in EVENTS}
+    any_silence = False
     for number, dialogue in enumerate(dialogues, 1):
         active = activity(dialogue, silent, f"Dialogue {number}")
         rates.add(rate := rate_of(dialogue, frame_rate))
+        any_silence |= not active.all()
         lengths.append(active.shape[1])
         for name, (_, sizes) in find_events(active, rate).items():
             durations[name].append(sizes)
     if not sum(lengths):
         raise UserError("There are no frames to count events in.")
+    if silent and not any_silence:
+        raise UserError(f"None of the silent units ({', '.join(silent)}) occurs.")
     if len(rates) > 1:
         raise UserError("The dialogues differ in frame rate.")
     events = {name: _summarize(sizes, np.array(lengths), rate) for name, sizes in durations.items()}
     return TurnTaking(**events, frames=sum(lengths), dialogues=len(lengths))
+
+
+def silent_symbols(units: Any) -> list[str] | None:
+    """From a collection of units, or one string or number."""
+    if units is None:
+        return None
+    parts = units if isinstance(units, Iterable) and not isinstance(units, str) else [units]
+    return " ".join(map(str, parts)).replace(",", " ").split()
 
 
 def rate_of(dialogue: Any, given: float | None) -> float:
@@ -81,7 +93,7 @@ def rate_of(dialogue: Any, given: float | None) -> float:
         raise UserError("frame_rate must be positive.")
     if isinstance(dialogue, str | os.PathLike | Recording):
         return FRAME_RATE
-    return given or getattr(dialogue, "units", Units()).frame_rate or FRAME_RATE
+    return given or units_of(dialogue).frame_rate or FRAME_RATE
 
 
 def activity(dialogue: Any, silent_units: Sequence[int | str] | None, place: str) -> np.ndarray:
@@ -92,8 +104,8 @@ def activity(dialogue: Any, silent_units: Sequence[int | str] | None, place: str
         return speaking_in(dialogue)
     if isinstance(dialogue, np.ndarray) and dialogue.dtype == bool and dialogue.ndim == 2:
         return dialogue
-    if silent_units is None and (silent_units := getattr(dialogue, "units", Units()).silent_units) is None:
-        raise UserError("It is not known which units are silence. Name them with silent_units.")
+    if silent_units is None and (silent_units := units_of(dialogue).silent_units) is None:
+        raise UserError("It is not known which units are silence. Name them with silent_units, such as 0,1.")
     silent = set(map(str, silent_units))
     return np.array([[symbol not in silent for symbol in row] for row in channel_rows(dialogue, place).values()], bool)
 

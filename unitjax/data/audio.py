@@ -57,6 +57,19 @@ def read(location: str, root: Path) -> np.ndarray | Audio:
     return audio
 
 
+def as_floats(values: Any) -> np.ndarray:
+    """An array from Python. One of 16- or 32-bit integers is PCM, and is scaled to within -1 and 1."""
+    try:
+        array = np.asarray(values)
+        scale = np.iinfo(array.dtype).max + 1 if array.dtype in (np.int16, np.int32) else 1
+        floats = array.astype(np.float32, casting="same_kind") / np.float32(scale)
+    except (ValueError, TypeError):
+        raise UserError("expected a path, or an array of numbers.") from None
+    if not np.isfinite(floats).all():
+        raise UserError("the array holds values that are not finite.")
+    return floats
+
+
 def read_array(source: Any, name: object) -> np.ndarray:
     if isinstance(source, Path):
         refuse_pointer(source)

@@ -17,14 +17,14 @@ from unitjax.data.examples import local_folder
 from unitjax.data.simulator import simulated_corpus
 from unitjax.data.targets import run_targets
 from unitjax.errors import UserError
-from unitjax.options import Count, Natural, options
+from unitjax.options import Count, Folder, Natural, options
 
 log = logging.getLogger(__name__)
 
 
 @options
 class DataConfig:
-    path: str | None = None
+    path: Folder = None
     """The data folder, or several with colons between them, used an epoch each. None is the simulated corpus."""
     channels: tuple[str, ...] | None = None
     """The channels to read; by default all in the folder."""
@@ -52,11 +52,6 @@ class DataConfig:
     """Skip and count validation blocks over the position limit, instead of refusing them."""
     data_buffer_size: Natural = 4
     """Batches to read ahead."""
-
-    @pydantic.field_validator("path", mode="before")
-    @classmethod
-    def _accept_paths(cls, path: object) -> object:
-        return str(path) if isinstance(path, Path) else path
 
     def folders(self) -> list[Path]:
         if self.path is None:

@@ -10,7 +10,7 @@ import pydantic
 
 from unitjax.data.plan import BatchPlan, Order, longest_up_to
 from unitjax.errors import UserError
-from unitjax.options import Count, Natural, options
+from unitjax.options import Count, Folder, Natural, options
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ _ROW_MULTIPLE = 8
 
 @options
 class ExampleConfig:
-    path: str | None = None
+    path: Folder = None
     """The data folder. None is a small generated corpus."""
     train_subset: str = "train"
     """The split to train on."""
@@ -36,11 +36,6 @@ class ExampleConfig:
     """Skip and count validation examples over the limits, instead of refusing them."""
     data_buffer_size: Natural = 4
     """Batches to read ahead."""
-
-    @pydantic.field_validator("path", mode="before")
-    @classmethod
-    def _accept_paths(cls, path: object) -> object:
-        return str(path) if isinstance(path, Path) else path
 
     def folder(self, generate: Callable[[], Path]) -> Path:
         if self.path is None:

@@ -45,6 +45,7 @@ class DataConfig(ExampleConfig):
     """A file with one quoted phoneme a line, or the SentencePiece model; by default the training data's phonemes."""
 
     def __post_init__(self) -> None:
+        refuse_set(self, ["skip_invalid_size_inputs_valid_test"], "is not needed: the loss always skips and counts")
         if self.grapheme_tokenizer == "byt5":
             refuse_set(self, ["grapheme_vocab", "unk_token"], "applies only to characters")
         if self.phoneme_tokenizer == "sentencepiece" and not self.phoneme_vocab:

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from unitjax.data.records import read_records
+from unitjax.data.records import is_record, read_records
 from unitjax.errors import UserError
-from unitjax.files import read_lines
+from unitjax.files import peek
 
 _ALTERNATIVE = re.compile(r"(?<=.)\([0-9]+\)$")
 _PROBABILITY = re.compile(r"[0-9]\.[0-9]+")
@@ -22,10 +22,6 @@ class Entry(NamedTuple):
     phonemes: str
 
 
-def is_manifest(path: Path) -> bool:
-    return bool(re.match(r"""\s*\{\s*["'}]""", next(filter(str.strip, read_lines(path)), "")))
-
-
 def text_field(record: object, name: str, place: str) -> str:
     assert isinstance(record, dict)
     if not isinstance(record.get(name), str):
@@ -34,12 +30,13 @@ def text_field(record: object, name: str, place: str) -> str:
 
 
 def read_entries(path: Path, grapheme_field: str = "text_graphemes", phoneme_field: str = "text") -> list[Entry]:
-    if is_manifest(path):
+    first, lines = peek(path)
+    if is_record(first):
         return [
             Entry(place, text_field(record, grapheme_field, place), text_field(record, phoneme_field, place))
-            for place, record in read_records(path)
+            for place, record in read_records(path, lines)
         ]
-    entries = list(_dictionary_entries(path))
+    entries = list(_dictionary_entries(path, lines))
     if not entries:
         raise UserError(f"{path} holds no pronunciations.")
     if len(entries) > _FEWEST_TO_JUDGE and len(entries[1].phonemes.split()) + len(entries[2].phonemes.split()) > 2:
@@ -49,13 +46,15 @@ def read_entries(path: Path, grapheme_field: str = "text_graphemes", phoneme_fie
     return entries
 
 
-def _dictionary_entries(path: Path) -> Iterator[Entry]:
+def _dictionary_entries(path: Path, lines: Iterator[str]) -> Iterator[Entry]:
     """A word, then a tab or spaces, then its phones. CMUdict's comments and (2) marks are dropped."""
-    for number, line in enumerate(read_lines(path), 1):
-        line = re.sub(r"(^|\s)#\s.*", "", line).strip()
+    for number, line in enumerate(lines, 1):
+        line = re.sub(r"^\s*#\s.*" if "\t" in line else r"(^|\s)#\s.*", "", line).strip()
         if not line or line.startswith(";;;") or _HEADER.fullmatch(line):
             continue
         word, *rest = line.split("\t" if "\t" in line else None)
+        if "\t" in line and len(rest) > 1 and rest[-1].strip().replace(".", "", 1).isdecimal():
+            raise UserError(f"{path}, line {number}: after the phones comes {rest[-1][:20]!r}. Remove that column.")
         phones = " ".join(itertools.dropwhile(_PROBABILITY.fullmatch, " ".join(rest).split()))
         if not phones:
             raise UserError(

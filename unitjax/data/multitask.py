@@ -1,5 +1,6 @@
 """fairseq's multitask YAML file: auxiliary tasks on a speech model's inner layers."""
 
+import logging
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -38,6 +39,8 @@ class AuxiliaryTask(Section):
 
     @pydantic.model_validator(mode="after")
     def _check_schedule(self) -> Self:
+        if self.loss_weight_max is not None and self.loss_weight_decay_steps is None:
+            logging.getLogger(__name__).warning("loss_weight_max has no effect without loss_weight_decay_steps.")
         if self.loss_weight_schedule == "decay" and (self.loss_weight_decay_steps or 0) < 1:
             raise ValueError("loss_weight_decay_steps must be greater than 0")
         return self

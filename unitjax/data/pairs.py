@@ -23,6 +23,8 @@ from unitjax.options import Count, Natural, options
 
 log = logging.getLogger(__name__)
 
+_FEWEST_TO_JUDGE = 10
+
 Subwords = Literal["subword_nmt", "sentencepiece"]
 
 
@@ -137,7 +139,18 @@ class Sentences:
 
     @classmethod
     def encode(cls, texts: Sequence[str], dictionary: Dictionary, place: Callable[[int], str]) -> "Sentences":
-        return cls(Lines.of(np.append(dictionary.encode(text.split()), EOS) for text in texts), place)
+        """Text in another language, letter case or tokenisation shows as unknown words."""
+        words = [text.split() for text in texts]
+        unknown = [
+            (row, x) for row, own in enumerate(words) for x in own if x not in dictionary.ids and "<unk>" not in x
+        ]
+        if unknown:
+            total, examples = sum(map(len, words)), ", ".join(repr(word[:20]) for _, word in unknown[:5])
+            problem = f"{place(unknown[0][0])}: {len(unknown)} of {total} words are unknown, such as {examples}."
+            if len(unknown) > max(total / 2, _FEWEST_TO_JUDGE):
+                raise UserError(f"{problem} Tokenise the text as the training data was.")
+            log.warning("%s They are read as <unk>.", problem)
+        return cls(Lines.of(np.append(dictionary.encode(own), EOS) for own in words), place)
 
     @classmethod
     def of_shards(cls, shards: Sequence[Shard], dictionary: Dictionary, origin: str) -> "Sentences":

@@ -61,8 +61,7 @@ def is_audio(path: Path) -> bool:
 def find_recordings(path: Path, speakers: Sequence[str] = ()) -> list[Recording]:
     """In a folder and below it, in a wav2vec manifest, or one file. `speakers` mark each one's files by name."""
     if path.is_dir():
-        everything = (each.relative_to(path) for each in path.rglob("*"))
-        root, names = path, sorted(x for x in everything if is_audio(x) and not any(p[0] == "." for p in x.parts))
+        root, names = path, sorted(each.relative_to(path) for each in _audio_under(path, frozenset()))
     elif not path.exists():
         raise UserError(f"{path} does not exist.")
     else:
@@ -82,11 +81,22 @@ def find_recordings(path: Path, speakers: Sequence[str] = ()) -> list[Recording]
     return [Recording(name, tuple(path for _, path in sorted(files.items()))) for name, files in found.items()]
 
 
+def _audio_under(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
+    """Links are followed, unless they lead back up. Hidden files are passed over."""
+    if folder.resolve() not in above:
+        for path in folder.glob("[!.]*"):
+            if path.is_dir():
+                yield from _audio_under(path, above | {folder.resolve()})
+            elif is_audio(path):
+                yield path
+
+
 def _without_mark(name: str, marks: Sequence[str], path: Path) -> tuple[str, int]:
     """The last mark in the name counts, and of two that end together the longer."""
     if not marks:
         return name, 0
-    spans = [(at + len(x), len(x), n) for n, x in enumerate(marks) if (at := name.lower().rfind(x.lower())) >= 0]
+    fold: Any = str if any(mark in name for mark in marks) else str.lower
+    spans = [(at + len(x), len(x), n) for n, x in enumerate(marks) if (at := fold(name).rfind(fold(x))) >= 0]
     if not spans:
         raise UserError(f"{path} has none of {', '.join(marks)} in its name.")
     end, size, speaker = max(spans)
@@ -128,9 +138,10 @@ def _opened(path: Path) -> Iterator[Any]:
 
 def _blocks(path: Path, rate: int, start: float, seconds: float | None) -> Iterator[np.ndarray]:
     """Every block but the last has the same size, whatever the file's rate, so that two files stay aligned."""
+    soxr = optional("soxr", "audio")
     with _opened(path) as file:
         own, size = file.samplerate, _BLOCK_SECONDS * rate
-        resampler = optional("soxr", "audio").ResampleStream(own, rate, file.channels) if own != rate else None
+        resampler = soxr.ResampleStream(own, rate, file.channels) if own != rate else None
         if start:
             file.seek(min(round(start * own), file.frames))
         left = file.frames if seconds is None else round(seconds * own)

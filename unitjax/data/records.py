@@ -3,7 +3,8 @@
 import ast
 import json
 import numbers
-from collections.abc import Iterator, Mapping, Sized
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +13,30 @@ import numpy as np
 from unitjax.data.corpus import Corpus
 from unitjax.data.dictionary import SPECIALS, UNK, Dictionary
 from unitjax.data.recordings import channel_names
+from unitjax.data.units import Units
 from unitjax.errors import UserError
-from unitjax.files import read_lines
+from unitjax.files import peek, read_lines
 
 Record = Mapping[str, Any]
 FREE = -1  # a frame that the model is to fill
 _LABELS = ("audio", "id", "name", "rank", "sample", "score", "wav")
 
 
-def read_records(path: Path) -> Iterator[tuple[str, Record]]:
+class UnitRecord(dict[str, Any]):
+    """A plain dict that knows what its `units` are."""
+
+    def __init__(self, channels: Any = (), units: Units | None = None):
+        super().__init__(channels)
+        self.units = units or Units()
+
+
+def units_of(dialogue: Any) -> Units:
+    return dialogue.units if isinstance(dialogue, UnitRecord) else Units()
+
+
+def read_records(path: Path, lines: Iterable[str] | None = None) -> Iterator[tuple[str, Record]]:
     """Each line's place, for messages, and its record. Lines are JSON or Python literals."""
-    for number, line in enumerate(read_lines(path), 1):
+    for number, line in enumerate(lines or read_lines(path), 1):
         if not line.strip():
             continue
         place = f"{path}, line {number}"
@@ -41,12 +55,17 @@ def read_records(path: Path) -> Iterator[tuple[str, Record]]:
         yield place, record
 
 
+def is_record(line: str) -> bool:
+    return bool(re.match(r"""\{\s*["'}]""", line))
+
+
 def read_unit_lines(path: Path) -> Iterator[tuple[str, Record]]:
     """Records, or else plain lines of one channel's units, each perhaps after NAME and a bar as fairseq writes them."""
-    if next(filter(None, map(str.strip, read_lines(path))), "{").startswith("{"):
-        yield from read_records(path)
+    first, lines = peek(path)
+    if is_record(first):
+        yield from read_records(path, lines)
         return
-    for number, line in enumerate(read_lines(path), 1):
+    for number, line in enumerate(lines, 1):
         name, _, units = line.rpartition("|")
         if line.strip():
             yield f"{path}, line {number}", {"id": name.strip() or f"line{number}", "unit": units.strip()}
@@ -74,13 +93,19 @@ def unit_channels(record: Record, place: str) -> list[str]:
     return names
 
 
-def channel_rows(dialogue: Any, place: str) -> dict[str, list[str]]:
-    """Each channel's symbols, from a record or from a list of channels."""
-    if not isinstance(dialogue, Mapping | list | tuple | np.ndarray):
+def as_record(dialogue: Any, place: str) -> Record:
+    """From a record, from a list or array of channels, or from one channel's units."""
+    if isinstance(dialogue, Mapping):
+        return dialogue
+    if not isinstance(dialogue, str | list | tuple | np.ndarray):
         raise UserError(f"{place}: expected a dict with a string of units for each channel.")
-    record: Any = (
-        dialogue if isinstance(dialogue, Mapping) else dict(zip(channel_names(len(dialogue)), dialogue, strict=True))
-    )
+    if isinstance(dialogue, str) or not len(dialogue) or (np.ndim(dialogue[0]) == 0 and " " not in str(dialogue[0])):
+        return {"unitA": dialogue}
+    return dict(zip(channel_names(len(dialogue)), dialogue, strict=True))
+
+
+def channel_rows(dialogue: Any, place: str) -> dict[str, list[str]]:
+    record = as_record(dialogue, place)
     rows = {channel: channel_symbols(record, channel, place) for channel in unit_channels(record, place)}
     _check_lengths(rows, place)
     return rows
@@ -100,8 +125,8 @@ def opening_frames(corpus: Corpus, frames: int, lines: int = 4) -> Iterator[np.n
 class Codec:
     """Translates between records and ids [channel, time]."""
 
-    def __init__(self, dictionaries: Mapping[str, Dictionary]):
-        self._dictionaries = dictionaries
+    def __init__(self, dictionaries: Mapping[str, Dictionary], units: Units | None = None):
+        self._dictionaries, self.units = dictionaries, units or Units()
         self._ids = {
             channel: {dictionary.symbols[index]: int(index) for index in np.flatnonzero(dictionary.units())}
             for channel, dictionary in dictionaries.items()
@@ -110,6 +135,7 @@ class Codec:
     def encode(self, record: Record, place: str, *, allow_free: bool) -> np.ndarray:
         if not isinstance(record, Mapping):
             raise UserError(f"{place}: expected a dict with the keys {', '.join(self._ids)}.")
+        units_of(record).check(self.units, place, "the model")
         channels = {channel: self._encode_channel(record, channel, place, allow_free) for channel in self._ids}
         _check_lengths(channels, place, " <unk> marks a frame to generate.")
         return np.array(list(channels.values()), np.int32)
@@ -120,10 +146,11 @@ class Codec:
 
     def _encode_channel(self, record: Record, channel: str, place: str, allow_free: bool) -> list[int]:
         known, ids = self._ids[channel], []
+        heard = units_of(record).centroids  # an encoder can give a unit that the model never met, and it is no typo
         for frame, symbol in enumerate(channel_symbols(record, channel, place), 1):
             if symbol in known:
                 ids.append(known[symbol])
-            elif symbol == SPECIALS[UNK]:
+            elif symbol == SPECIALS[UNK] or (heard and symbol.isdecimal()):
                 ids.append(FREE if allow_free else UNK)
             else:
                 raise UserError(f"{place}: {symbol[:40]!r}, frame {frame} of {channel}, is not a unit of this model.")

@@ -6,7 +6,7 @@ import itertools
 import logging
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 _KEPT_BYTES = 2**28  # of features computed from audio, so that a small corpus is read once
 _CHECKED_ROWS = 8
-_SLACK = 5  # frames that a manifest may overstate, as one does that divides the samples by the hop
+_SLACK = 5  # frames that a manifest may be off, as one is that divides the samples by the hop
 
 
 @options
@@ -41,6 +41,9 @@ class ManifestConfig(ExampleConfig):
 
     def root(self) -> Path:
         return self.folder(generated.speech)
+
+    def has(self, split: str) -> bool:
+        return (self.root() / f"{split}.tsv").is_file()
 
     def manifests(self, splits: str) -> list[Manifest]:
         return [Manifest.read(split_path(self.root(), split.strip())) for split in splits.split(",")]
@@ -57,7 +60,7 @@ class DataConfig(ManifestConfig):
 @options
 class UnitDataConfig(DataConfig):
     target_code_size: Count | None = None
-    """How many units there are, if the YAML file names no dictionary; by default as many as training has."""
+    """How many units there are, if the YAML file names no dictionary; by default as many as the data has."""
 
 
 def read_speakers(config: SpeechConfig, folder: Path) -> list[str]:
@@ -68,6 +71,11 @@ def read_speakers(config: SpeechConfig, folder: Path) -> list[str]:
         for line in read_lines(needed(folder, config.speaker_set_filename, "the speaker set"))
         if line.strip()
     ]
+
+
+def kept_speakers(listed: list[str], inherited: Mapping[str, Any] | None) -> list[str]:
+    """Trained weights have a row for each speaker, so their order holds if a file lists the same in another."""
+    return inherited["speakers"] if inherited and set(inherited["speakers"]) == set(listed) else listed
 
 
 def find_root(manifest: Manifest, first: Any, config_yaml: str, config_class: type[SpeechConfig]) -> Path:
@@ -140,14 +148,22 @@ class Recordings:
         self.root = find_root(manifest, next(iter(self.locations), None), config_yaml, SpeechConfig)
         self._kept: dict[int, np.ndarray] = {}
         self._room = _KEPT_BYTES
+        self._check_files()
         self.sizes = self._measure()
 
     def read(self, index: int, seed: Any) -> np.ndarray:
         features = self._features(index)
         with located(self.manifest, index):
-            if not 0 < len(features) <= self.sizes[index]:
+            if not 0 < len(features) <= self.sizes[index] + _SLACK:
                 raise UserError(f"it has {len(features)} frames, not {self.sizes[index]}. Mend or remove n_frames.")
-            return self._frontend.transformed(features, self._transforms, seed)
+            return self._frontend.transformed(features[: self.sizes[index]], self._transforms, seed)
+
+    def _check_files(self) -> None:
+        """So that a missing one does not stop a run hours in."""
+        files = {audio.split_location(x)[0]: row for row, x in enumerate(self.locations) if isinstance(x, str)}
+        for name, row in files.items():
+            if not (path := self.root / Path(name).expanduser()).is_file():
+                raise UserError(f"{self.manifest.place(row)}: {path} does not exist.")
 
     def _features(self, index: int) -> np.ndarray:
         if index in self._kept:
@@ -155,7 +171,7 @@ class Recordings:
         with located(self.manifest, index):
             value = self.locations[index]
             is_path = isinstance(value, str | os.PathLike)
-            source = audio.read(os.fspath(value), self.root) if is_path else np.asarray(value, np.float32)
+            source = audio.read(os.fspath(value), self.root) if is_path else audio.as_floats(value)
             features = self._frontend.features(source)
         if (isinstance(source, audio.Audio) or source.ndim == 1) and features.nbytes <= self._room:
             self._kept[index], self._room = features, self._room - features.nbytes

@@ -113,6 +113,12 @@ class SpeechConfig(Section):
         choices = (self.transforms.get(name) for name in (split, "_train" if training else "_eval", "*"))
         return next((choice for choice in choices if choice is not None), [])
 
+    def input_transforms(self, split: str, trained_on: str, *, training: bool) -> list[Transform]:
+        """An input that no entry covers is still normalised as the training data was."""
+        if training or any(self.transforms.get(name) is not None for name in (split, "_eval", "*")):
+            return self.feature_transforms(split, training=training)
+        return [name for name in self.feature_transforms(trained_on, training=True) if name != "specaugment"]
+
     def portable(self) -> dict[str, Any]:
         """What a checkpoint keeps: no path of this machine."""
         return without_folders(

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from unitjax.data.dictionary import Dictionary
+from unitjax.data.dictionary import UNK, Dictionary
 from unitjax.data.pairs import join_subwords
 from unitjax.data.speech_config import BpeTokenizer, PreTokenizer
 from unitjax.data.yaml_file import needed
@@ -53,7 +53,8 @@ class Tokenizer:
         return list(_SPACE.join(text.split())) if self.subwords == "characters" else text.split()
 
     def encode(self, text: str, dictionary: Dictionary) -> np.ndarray:
-        return dictionary.encode(self.split(text))
+        ids = dictionary.encode(self.split(text))
+        return np.where(ids < UNK, UNK, ids)  # a literal </s> or <pad> would end the text
 
     def decode(self, ids: np.ndarray, dictionary: Dictionary) -> str:
         text = join_subwords(dictionary.decode(ids), "sentencepiece" if self.subwords else None)

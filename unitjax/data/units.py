@@ -20,8 +20,8 @@ FILE, CENTROIDS, ASSET = "units.json", "centroids.npy", "unit_identity"
 FRAME_RATE = 50.0  # of units that do not state theirs
 
 _IDENTITY = {
-    "encoder_digest": "encoder",
     "layer": "layer",
+    "encoder_digest": "encoder",  # of its layer too
     "centroids_digest": "centroids",
     "frame_rate": "frame rate",
 }
@@ -67,9 +67,9 @@ class Units:
 
     @classmethod
     def agreed(cls, known: Sequence[tuple[object, "Units"]]) -> "Units":
-        """Joins the units of several named sources."""
+        """All that several named sources know, unless they differ. The first has the last word on silence."""
         for (ours, first), (theirs, second) in itertools.combinations(known, 2):
-            first.joined(second, ours, theirs)
+            first.check(second, ours, theirs)
         return cls(**{name: value for _, units in reversed(known) for name, value in units.known().items()})
 
     def assets(self) -> dict[str, Any]:
@@ -83,18 +83,19 @@ class Units:
             return None
         return np.frombuffer(base64.b64decode(self.centroids), "<f4").reshape(self.clusters, -1)
 
-    def joined(self, other: "Units", ours: object, theirs: object) -> "Units":
-        """All that either knows, unless they are different units. `ours` and `theirs` name them for that error."""
+    def check(self, other: "Units", ours: object, theirs: object) -> None:
+        """Refuses different units. `ours` and `theirs` say whose they are."""
         for name, what in _IDENTITY.items():
-            values = getattr(self, name), getattr(other, name)
-            if None not in values and values[0] != values[1]:
-                first, second = (
-                    (f"{x.encoder}, {x.encoder_digest}" for x in (self, other)) if what == "encoder" else values
-                )
+            first, second = getattr(self, name), getattr(other, name)
+            if None not in (first, second) and first != second:
+                if what == "encoder":
+                    first, second = f"{self.encoder} {first}", f"{other.encoder} {second}"
                 raise UserError(
-                    f"The units of {ours} are not those of {theirs}: they differ in {what} ({first} against {second})."
+                    f"{ours} and {theirs} have other units: they differ in {what} ({first} against {second})."
                 )
-        return Units(**other.known() | self.known())
+
+    def joined(self, other: "Units", ours: object, theirs: object) -> "Units":
+        return Units.agreed([(ours, self), (theirs, other)])
 
     def write(self, folder: Path) -> None:
         if (centroids := self.centroid_array()) is not None:

@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from typing import Annotated
+from typing import Annotated, Literal
 
 import pydantic
 
@@ -94,6 +94,8 @@ class SearchOptions:
     """Taken off the log-probability of <unk>."""
     no_repeat_ngram_size: Annotated[Natural, pydantic.Field(le=64)] = 0
     """Never repeat a sequence of this many symbols."""
+    post_process: Literal["subword_nmt", "sentencepiece"] | None = None
+    """Join subwords of this kind in the output, if the model does not already."""
     max_tokens: Count | None = None
     """Rows times their source's width in one batch, over all devices; by default what fits in memory."""
 

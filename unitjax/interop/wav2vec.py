@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Literal
 
@@ -137,13 +138,30 @@ def _read_folder(folder: Path) -> tuple[Weights, _HubSettings]:
     if path.suffix == ".bin":
         file = TorchFile(path)
         arrays = file.arrays(state if isinstance(state := plain(file.root), dict) else {})
-    else:
+        return Weights(path, {renamed(name, _FAIRSEQ_NAMES): value for name, value in arrays.items()}), settings
+    return Weights(path, _SafeTensors(path)), settings
+
+
+class _SafeTensors(Mapping[str, np.ndarray]):
+    """Under fairseq's names. Layers above the chosen one are never read."""
+
+    def __init__(self, path: Path):
         refuse_pointer(path)
+        safetensors = optional("safetensors", "audio")
         try:
-            arrays = optional("safetensors.numpy", "audio").load_file(path)
-        except optional("safetensors", "audio").SafetensorError as error:
+            self._file = safetensors.safe_open(path, "numpy")
+        except safetensors.SafetensorError as error:
             raise UserError(f"{path} is damaged: {error}") from None
-    return Weights(path, {renamed(name, _FAIRSEQ_NAMES): value for name, value in arrays.items()}), settings
+        self._names = {renamed(name, _FAIRSEQ_NAMES): name for name in self._file.offset_keys()}
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return self._file.get_tensor(self._names[name])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
 
 
 def _download(name: str) -> Path:

@@ -10,7 +10,7 @@ from unitjax.errors import UserError
 
 
 class Weights:
-    def __init__(self, path: Path, weights: dict[str, np.ndarray]):
+    def __init__(self, path: Path, weights: Mapping[str, np.ndarray]):
         self.path, self.weights, self._unread = path, weights, set(weights)
 
     def numbered(self, prefix: str) -> list[str]:

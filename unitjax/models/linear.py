@@ -71,7 +71,24 @@ class Taps(NamedTuple):
 
 
 def convolve(x: Array, weight: Array, taps: Taps, numerics: Numerics) -> Array:
-    """A weight [out, kernel * in] over time, as one matrix product.
+    """A weight [out, kernel * in] over time."""
+    if numerics.dtype != jnp.float32:
+        return _convolve_by_product(x, weight, taps, numerics)
+    reach = (taps.kernel // 2 * taps.dilation, (taps.kernel - 1) // 2 * taps.dilation)
+    y = lax.conv_general_dilated(
+        x.reshape(-1, *x.shape[2:]),
+        weight.reshape(len(weight), taps.kernel, -1).astype(jnp.float32),
+        (taps.stride,),
+        "VALID" if taps.valid else (reach,),
+        rhs_dilation=(taps.dilation,),
+        dimension_numbers=("NWC", "OWI", "NWC"),
+        precision=lax.Precision.HIGHEST,
+    )
+    return y.reshape(*x.shape[:2], *y.shape[1:])
+
+
+def _convolve_by_product(x: Array, weight: Array, taps: Taps, numerics: Numerics) -> Array:
+    """A CPU has no bfloat16 convolution, and a product is nearly twice as fast as the float32 one.
 
     Some taps are gathered before it and the others added up after it, whichever way moves the least memory.
     """

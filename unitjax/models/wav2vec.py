@@ -15,7 +15,7 @@ from jax import Array, lax
 from unitjax.models.layers import ACTIVATIONS, Activation, LayerSettings, Sight, TransformerLayer
 from unitjax.models.linear import Convolution, Linear, Taps, convolve, masked, within
 from unitjax.models.norm import EPSILON, LayerNorm
-from unitjax.models.numerics import Numerics, product
+from unitjax.models.numerics import Numerics, from_bits, product, to_bits
 from unitjax.models.stack import Stack, StackSettings
 
 _CPU_TILE = 64  # frames whose samples stay in a core's cache through all the convolutions
@@ -129,8 +129,8 @@ class Wav2Vec(Stack):
         groups, taps, weight = self.shape.position_groups, Taps(self.shape.position_kernel), self.position.weight[...]
         inputs = jnp.moveaxis(x.reshape(*x.shape[:3], groups, -1), 3, 0)
         outputs = lax.map(
-            lambda group: convolve(group[0], group[1], taps, self.position.numerics),
-            (inputs, weight.reshape(groups, -1, weight.shape[1])),
+            lambda group: convolve(group[0], from_bits(group[1]), taps, self.position.numerics),
+            (inputs, to_bits(weight).reshape(groups, -1, weight.shape[1])),
         )
         return jnp.moveaxis(outputs, 0, 3).reshape(x.shape) + self.position.bias[...]
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from unitjax import runtime
 from unitjax.errors import UserError
+from unitjax.files import PathLike
 from unitjax.interop.fairseq import FairseqCheckpoint
 from unitjax.options import Kernel, Precision
 from unitjax.training import checkpoints
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-PathLike = str | os.PathLike[str]
 
 # Each is in the module of its name, which is imported when it is needed.
 _CLASSES = {

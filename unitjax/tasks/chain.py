@@ -21,8 +21,7 @@ from unitjax.options import changed_values
 log = logging.getLogger(__name__)
 
 _SENTENCES_AT_ONCE = 1024
-_PUNCTUATION = re.compile(r"^[\W_]+|[\W_]+$")
-_JOINER = re.compile(r"[^\w']+")
+_SPOKEN = "#%&@"  # Unicode calls these punctuation
 
 
 def text_to_units(
@@ -49,7 +48,7 @@ class Chain:
         reader = self._model.reader(options)
         hint = "" if options.strip_stress else " (strip_stress takes digits off)"
         reader.phones.check({x for phones in self._lexicon.values() for x in phones.split()}, f"{lexicon}{hint}")
-        if self._g2p:
+        if self._g2p and self._g2p.task.phonemes.kind != "sentencepiece":  # pieces are checked once they are joined
             reader.phones.check(self._phones(" ".join(self._g2p.task.phonemes.labels)).split(), f"The g2p model{hint}")
         if options.sil_prob or options.surround:
             reader.phones.check([options.silence], "silence")
@@ -85,9 +84,10 @@ class Chain:
         """Punctuation goes, and compounds are split, unless the lexicon has the word as it is written."""
         words: list[Any] = []
         for token in _key(sentence).split():
-            bare = _PUNCTUATION.sub("", token)
+            marks = {x for x in token if unicodedata.category(x)[0] in "PC" and x not in _SPOKEN}
+            bare = token.strip("".join(marks))
             known = next((form for form in (token, bare) if form in self._lexicon), None) if bare else None
-            words += [known] if known else filter(None, _JOINER.split(bare))
+            words += [known] if known else bare.translate(dict.fromkeys(map(ord, marks - {"'"}), " ")).split()
         return words
 
     def _guess(self, words: set[str]) -> dict[str, str]:
@@ -95,12 +95,14 @@ class Chain:
         if not self._g2p:
             return {}
         graphemes, limit = self._g2p.task.graphemes, self._g2p.config.data.max_source_len
-        spelled = [
-            word for word in sorted(words) if not graphemes.unknown(word) and len(graphemes.encode(word)) <= limit
-        ]
+        forms = {word: word.upper() if graphemes.unknown(word) else word for word in sorted(words)}
+        spelled = {
+            word: x for word, x in forms.items() if not graphemes.unknown(x) and len(graphemes.encode(x)) <= limit
+        }
         separator = " " if self._g2p.task.phonemes.kind == "char" else ""
         return {
-            word: self._phones(separator.join(x)) for word, x in zip(spelled, self._g2p.generate(spelled), strict=True)
+            word: self._phones(separator.join(x))
+            for word, x in zip(spelled, self._g2p.generate(spelled.values()), strict=True)
         }
 
     def _phones(self, text: str) -> str:

@@ -16,7 +16,7 @@ from unitjax.data.collate import Window, padded_batches, windows
 from unitjax.data.corpus import Corpus
 from unitjax.data.dictionary import BOS, EOS, PAD, UNK
 from unitjax.data.recordings import find_recordings, is_audio
-from unitjax.data.records import Codec, Record, read_records
+from unitjax.data.records import Codec, Record, UnitRecord, read_records
 from unitjax.data.targets import run_targets
 from unitjax.data.units import Units
 from unitjax.decode.decoder import Decoder
@@ -57,7 +57,11 @@ class DialogueModel:
         self.config, self.channels, self.dictionaries = first.config, first.channels, first.dictionaries
         self.context = min(member.context for member in self._members)
         self.units = Units.agreed([(each.origin, own.units) for each, own in zip(checkpoints, members, strict=True)])
-        self._origin, self._numerics, self.codec = checkpoints[0].origin, numerics, Codec(first.dictionaries)
+        self._origin, self._numerics, self.codec = (
+            checkpoints[0].origin,
+            numerics,
+            Codec(first.dictionaries, self.units),
+        )
         self._mesh = device_mesh()
         self._params = place([for_inference(each.params, numerics.dtype) for each in checkpoints], self._mesh)
 
@@ -107,18 +111,16 @@ class DialogueModel:
             raise UserError(f"{path} is audio, which needs --encoder={self.units.encoder or 'NAME'}.")
         precision: Any = np.dtype(self._numerics.dtype).name
         layer, centroids = options.layer or self.units.layer, options.centroids or self.units
-        encoder = load_encoder(options.encoder, layer, centroids, precision=precision)
-        encoder.units.joined(self.units, "the encoder", self._origin)
-        for recording in find_recordings(path):
+        encoder = load_encoder(options.encoder, layer, centroids, window=options.window, precision=precision)
+        encoder.units.check(self.units, "the encoder", self._origin)
+        for recording in find_recordings(path, options.speaker_files):
             place, heard = str(recording.paths[0]), encoder.encode(recording.paths, frames=options.prompt_frames)
             if len(heard) != len(self.channels):
                 raise UserError(f"{place} has {len(heard)} channel(s), and the model {len(self.channels)}.")
-            # The encoder can give a unit that the model never met, and that frame is then the model's to fill.
-            known = [
-                self.dictionaries[channel].encode(row.split())
-                for channel, row in zip(self.channels, heard.values(), strict=True)
-            ]
-            yield place, {"audio": recording.name, **self.codec.decode(np.array(known))}
+            yield (
+                place,
+                UnitRecord(zip(["audio", *self.channels], [recording.name, *heard.values()], strict=True), heard.units),
+            )
 
     def _continue(self, records: Sequence[tuple[str, Record]], options: DialogueGeneration) -> Iterator[Record]:
         encoded, nbest = (self.codec.encode(record, place, allow_free=True) for place, record in records), options.nbest

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from unitjax.data.dictionary import SPECIALS, UNK
-from unitjax.data.records import Codec, channel_symbols
+from unitjax.data.records import Codec, UnitRecord, channel_symbols, units_of
 from unitjax.decode.stream import Stream
 from unitjax.errors import UserError, suggestion
 
@@ -28,7 +28,7 @@ class Duplex:
             raise UserError("frames is a count from 0 up, for a step in which nothing is given.")
         rows = {name: channel_symbols(record, name, place) for name in record}
         size = max(map(len, rows.values()), default=1 if frames is None else frames)
-        whole = {name: rows.get(name, [SPECIALS[UNK]] * size) for name in self._channels}
+        whole = UnitRecord({x: rows.get(x, [SPECIALS[UNK]] * size) for x in self._channels}, units_of(given))
         filled = self._stream.push(self._codec.encode(whole, place, allow_free=True))
         self.frames += size
         return self._codec.decode(filled)

@@ -10,14 +10,15 @@ import numpy as np
 
 from unitjax import runtime
 from unitjax.analysis.timeline import Conversation
+from unitjax.command_options import WINDOW
 from unitjax.data import units as unit_files
 from unitjax.data.activity import levels
-from unitjax.data.audio import Audio, read_array
+from unitjax.data.audio import Audio, as_floats, read_array
 from unitjax.data.collate import few_shapes, filled, overlapping, stack
 from unitjax.data.recordings import Recording, channel_names
 from unitjax.data.units import Units
 from unitjax.errors import UserError
-from unitjax.files import in_groups
+from unitjax.files import PathLike, in_groups
 from unitjax.interop import kmeans, wav2vec
 from unitjax.models.numerics import Numerics
 from unitjax.models.parameters import Blueprint, for_inference
@@ -25,25 +26,25 @@ from unitjax.models.wav2vec import Wav2Vec, nearest
 from unitjax.options import Kernel, Precision
 from unitjax.sharding import AcrossRows, device_mesh, place
 
-WINDOW, MARGIN = 1024, 48  # frames: about 20 s, near what these models train on, and 1 s
+_MARGIN = 48  # frames on each side of a window that are only context
 _WIDTH_UNIT = 64
-
-PathLike = str | os.PathLike[str]
 
 
 class Encoder:
     """Audio is a file, a list of one file for each speaker, or samples [time] or [time, channel] at `rate`."""
 
-    def __init__(self, name: str, layer: int | None, numerics: Numerics):
+    def __init__(self, name: str, layer: int | None, window: int, numerics: Numerics):
         shape, params = wav2vec.read_encoder(name, layer)
         self.shape, self.rate, self._mesh = shape, shape.sample_rate, device_mesh()
+        self.window, self._margin = window, min(_MARGIN, window // 8)
         blueprint = Blueprint(lambda rngs: Wav2Vec(shape, numerics, rngs))
         blueprint.check(params, name)
         first = "extractor.convolutions.0.weight"
         self._params = place(for_inference(params, numerics.dtype) | {first: params[first]}, self._mesh)
+        last = f"layers.{shape.depth - 1}.feed_forward.contract"
         self.units = Units(
             encoder=Path(name).resolve().name if Path(name).expanduser().exists() else name,
-            encoder_digest=unit_files.digest(params[first], params["layers.0.feed_forward.contract.weight"]),
+            encoder_digest=unit_files.digest(*(params[f"{name}.weight"] for name in ("projection", last))),
             layer=shape.depth,
             frame_rate=self.rate / shape.hop,
         )
@@ -82,8 +83,9 @@ class Encoder:
         """For samples [channel, time] of any length: units or states, and loudness, a window at a time."""
         if quantize and self._centroids is None:
             raise UserError("This encoder has no centroids. Load it with some, or fit them with encode_corpus.")
-        shape, budget = self.shape, max(runtime.inference_frames(), WINDOW) * self._mesh.size
-        for _, windows in in_groups(overlapping(blocks, WINDOW, MARGIN, shape.hop, shape.field), 2 * budget // WINDOW):
+        shape, budget = self.shape, max(runtime.inference_frames(), self.window) * self._mesh.size
+        every = overlapping(blocks, self.window, self._margin, shape.hop, shape.field)
+        for _, windows in in_groups(every, 2 * budget // self.window):
             results = iter(self._rows([row for samples, _ in windows for row in samples], budget, quantize))
             for samples, kept in windows:
                 yield np.array([next(results)[kept] for _ in samples]), levels(samples, shape.hop)[:, kept]
@@ -108,19 +110,13 @@ class Encoder:
                 raise UserError("rate is for arrays: a file states its own.")
             name, blocks = str(paths[0]), Recording("", tuple(Path(x).expanduser() for x in paths)).blocks(self.rate)
         else:
-            samples = np.asarray(audio)
-            if (
-                not rate
-                or samples.ndim not in (1, 2)
-                or samples.dtype.kind not in "fi"
-                or not np.isfinite(samples).all()
-            ):
-                raise UserError("Pass a file, or finite samples [time] or [time, channel] with their rate.")
-            scale = np.iinfo(samples.dtype).max + 1 if samples.dtype.kind == "i" else 1
-            samples = (samples[:, None] if samples.ndim == 1 else samples).astype(np.float32) / np.float32(scale)
+            samples = as_floats(audio)
+            if not rate or samples.ndim not in (1, 2):
+                raise UserError("Pass a file, or samples [time] or [time, channel] with their rate.")
+            samples = samples[:, None] if samples.ndim == 1 else samples
             channel_names(samples.shape[1])
             blocks = iter([Audio(samples, rate).at(self.rate).T])
-        needed = None if frames is None else frames // (WINDOW - 2 * MARGIN) + 1
+        needed = None if frames is None else frames // (self.window - 2 * self._margin) + 1
         if not (pieces := [piece for piece, _ in itertools.islice(self.pieces(blocks, quantize=quantize), needed)]):
             raise UserError(f"{name} is shorter than one frame.")
         return np.concatenate(pieces, 1)[:, :frames]
@@ -140,20 +136,25 @@ def load_encoder(
     layer: int | None = None,
     centroids: PathLike | Units | None = None,
     *,
+    window: int = WINDOW,
     precision: Precision = "auto",
     attention_kernel: Kernel = "auto",
 ) -> Encoder:
     """Loads HuBERT or wav2vec 2.0 from a Hugging Face name or folder, or from a fairseq .pt file.
 
     `centroids` is a .npy or km.bin file, a folder that `encode` wrote, or a model's `units`. `layer` counts
-    from 1; by default it is that of the centroids or, without any, the middle one.
+    from 1; by default it is that of the centroids or, without any, the middle one. `window` is how many
+    frames it reads at once.
     """
+    if window not in range(64, 8193):
+        raise UserError("window must be from 64 to 8192 frames.")
     runtime.use_compile_cache()
     origin = "the model" if isinstance(centroids, Units) else centroids
     units = read_units(Path(centroids).expanduser()) if isinstance(centroids, str | os.PathLike) else centroids
     if units and units.centroids and layer is None and (layer := units.layer) is None:
         raise UserError(f"{origin} does not say which layer it was fitted on. Give layer: 12 for dGSLM's Fisher units.")
-    encoder = Encoder(os.fspath(name), layer, runtime.choose_numerics(precision, attention_kernel))
+    encoder = Encoder(os.fspath(name), layer, window, runtime.choose_numerics(precision, attention_kernel))
+    runtime.release_free_memory()
     if units:
         encoder.quantize_with(units, origin)
     return encoder

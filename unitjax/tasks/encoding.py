@@ -17,15 +17,16 @@ from tqdm.auto import tqdm
 from unitjax.command_options import CorpusOptions
 from unitjax.data.activity import speaking
 from unitjax.data.recordings import Recording, Unreadable, channel_names, find_recordings
-from unitjax.data.units import FILE, Units
+from unitjax.data.units import CENTROIDS, FILE, Units
 from unitjax.errors import UserError, optional
-from unitjax.files import replacing
-from unitjax.options import changed_values
+from unitjax.files import read_lines, replacing
+from unitjax.options import refuse_set
 from unitjax.tasks.encoder import Encoder
 
 log = logging.getLogger(__name__)
 
 _PARTS = ".encoded"  # each recording's result, so that a second run does only what is new
+_FITTING = ("clusters", "kmeans_frames", "seed")
 _EXCERPT = 512  # frames: short, so that the sample for k-means comes from many places
 
 
@@ -45,33 +46,34 @@ def encode_corpus(
     An encoder without centroids gets those of `output`, or else new ones.
     """
     settings, folder = CorpusOptions(**options), Path(output).expanduser()
-    if encoder.units.centroids and (unused := changed_values(settings).keys() & {"clusters", "kmeans_frames", "seed"}):
-        raise UserError(f"{min(unused)} is for fitting new centroids, and some are given.")
-    skipped: list[str] = []
-    channels, seconds = _survey(find_recordings(Path(audio).expanduser(), settings.speakers), skipped)
+    recordings, skipped = find_recordings(Path(audio).expanduser(), settings.speaker_files), list[str]()
+    channels, seconds = _survey(recordings, skipped)
     with _owning(folder):
         stored = Units.in_folder(folder)
-        if stored.centroids and not encoder.units.centroids and settings.clusters not in (None, stored.clusters):
-            raise UserError(f"{folder} has {stored.clusters} clusters. For {settings.clusters}, choose another folder.")
+        _check_earlier_run(folder, stored, recordings, settings)
         if not (stored.centroids or encoder.units.centroids):
             stored = _fit(encoder, seconds, len(channels), settings)
+        elif not stored.centroids:
+            refuse_set(settings, _FITTING, "is for fitting new centroids, and some are given")
         encoder.quantize_with(stored, folder)
         encoder.units.write(folder)
         parts = _encode_new(encoder, seconds, folder / _PARTS, skipped)
         if not parts:
             raise UserError(f"No recording could be encoded. {skipped[0]}")
         splits = _split(list(parts), settings.valid_share)
-        counts = _assemble(folder, {name: {x: parts[x] for x in own} for name, own in splits.items()}, channels)
-        silent = tuple(unit for unit in sorted({unit for unit, _ in counts}) if counts[unit, 0] > counts[unit, 1])
+        counts = _assemble(folder, splits, parts, channels, encoder.units.clusters or 0)
+        silent = tuple(np.flatnonzero(counts[:, 0] > counts[:, 1]).tolist())
         encoder.units = dataclasses.replace(encoder.units, silent_units=silent)
         encoder.units.write(folder)
     sizes = {name: len(own) for name, own in splits.items()}
-    return Encoded(folder, sizes, counts.total() // len(channels), encoder.units, skipped)
+    return Encoded(folder, sizes, int(counts.sum()) // len(channels), encoder.units, skipped)
 
 
 @contextlib.contextmanager
 def _owning(folder: Path) -> Iterator[None]:
-    taken = [path for name in ("train.*", "valid.*", FILE) for path in folder.glob(name) if path.suffix != ".tsv"]
+    taken = [
+        path for name in ("train.*", "valid.*", FILE, CENTROIDS) for path in folder.glob(name) if path.suffix != ".tsv"
+    ]
     if taken and not (folder / _PARTS).is_dir():
         raise UserError(f"{taken[0]} is not from encode, which could overwrite it. Choose another folder.")
     (folder / _PARTS).mkdir(parents=True, exist_ok=True)
@@ -80,6 +82,23 @@ def _owning(folder: Path) -> Iterator[None]:
             yield
     except filelock.Timeout:
         raise UserError(f"Another encoder is writing to {folder}.") from None
+
+
+def _check_earlier_run(folder: Path, stored: Units, recordings: Sequence[Recording], settings: CorpusOptions) -> None:
+    if stored.centroids:
+        if settings.clusters not in (None, stored.clusters):
+            raise UserError(f"{folder} has {stored.clusters} clusters. For {settings.clusters}, choose another folder.")
+        log.info("Keeping the centroids in %s. New ones need another folder.", folder)
+    listed = {line.rstrip("\n") for path in folder.glob("*.ids") for line in read_lines(path)}
+    if gone := listed - {_label(recording.name) for recording in recordings}:
+        raise UserError(
+            f"This would drop {len(gone)} recording(s) from {folder}, such as {min(gone)}. Put them all under one "
+            f"input, or choose another folder with --centroids={folder}. To drop them, delete the .ids files."
+        )
+
+
+def _label(name: str) -> str:
+    return " ".join(name.splitlines()).encode(errors="backslashreplace").decode()
 
 
 def _skip(reason: object, skipped: list[str]) -> None:
@@ -103,7 +122,7 @@ def _survey(recordings: Sequence[Recording], skipped: list[str]) -> tuple[list[s
         if channels != usual:
             _skip(f"{recording.paths[0]} has {channels} channel(s), and most recordings {usual}.", skipped)
     if usual == 1:
-        log.info("The recordings have one channel. If each speaker has a file, pair them as in --speakers=_A,_B.")
+        log.info("The recordings have one channel. If each speaker has a file, pair them as in --speaker-files=_A,_B.")
     return channel_names(usual), {each: seconds for each, (channels, seconds) in sizes.items() if channels == usual}
 
 
@@ -139,7 +158,7 @@ def _encode_new(encoder: Encoder, seconds: dict[Recording, float], folder: Path,
     parts, new, units = {}, [], encoder.units
     for recording in seconds:
         stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in recording.paths]
-        key = ascii([recording.name, stamps, units.encoder_digest, units.layer, units.centroids_digest])
+        key = ascii([recording.name, stamps, units.encoder_digest, encoder.window, units.centroids_digest])
         parts[recording.name] = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.npy"
         if not parts[recording.name].exists():
             new.append(recording)
@@ -173,21 +192,21 @@ def _split(names: Sequence[str], share: float) -> dict[str, list[str]]:
     return {"train": [x for x in names if x not in held_out], "valid": [x for x in names if x in held_out]}
 
 
-def _assemble(folder: Path, splits: dict[str, dict[str, Path]], channels: Sequence[str]) -> Counter[tuple[int, int]]:
-    """Writes the text files, and counts the frames of each unit without speech (0) and with it (1)."""
-    counts, written = Counter[tuple[int, int]](), set()
+def _assemble(
+    folder: Path, splits: dict[str, list[str]], parts: dict[str, Path], channels: Sequence[str], clusters: int
+) -> np.ndarray:
+    """Writes the text files, and counts the frames of each unit: [unit, whether there was speech]."""
+    counts, written = np.zeros((clusters, 2), int), set()
     with contextlib.ExitStack() as stack:
-        for split, parts in splits.items():
-            paths = [folder / f"{split}.{suffix}" for suffix in ("ids", *channels) if parts]
+        for split, names in splits.items():
+            paths = [folder / f"{split}.{suffix}" for suffix in ("ids", *channels) if names]
             written.update(paths)
             scratches = [stack.enter_context(replacing(path)) for path in paths]
-            files = [stack.enter_context(x.open("w", encoding="utf-8", errors="backslashreplace")) for x in scratches]
-            for name, part in parts.items():
-                units, active = np.load(part).astype(int)
-                counts.update(
-                    {divmod(key, 2): n for key, n in enumerate(np.bincount((2 * units + active).ravel()).tolist())}
-                )
-                lines = [" ".join(name.splitlines()), *(" ".join(map(str, row)) for row in units.tolist())]
+            files = [stack.enter_context(x.open("w", encoding="utf-8")) for x in scratches]
+            for name in names:
+                units, active = np.load(parts[name])
+                np.add.at(counts, (units, active), 1)
+                lines = [_label(name), *(" ".join(map(str, row)) for row in units.tolist())]
                 for file, line in zip(files, lines, strict=True):
                     file.write(line + "\n")
     for split in splits:

@@ -21,10 +21,10 @@ from unitjax.data.g2p import CtcExamples, DataConfig, Graphemes, Phonemes, find_
 from unitjax.data.lines import Lines
 from unitjax.data.pipeline import Source
 from unitjax.data.plan import Batch, Order
-from unitjax.data.records import read_records
+from unitjax.data.records import is_record, read_records
 from unitjax.decode.ctc import NO_LABEL, prefix_search
 from unitjax.errors import UserError
-from unitjax.files import in_groups, json_line, read_lines
+from unitjax.files import in_groups, json_line, peek
 from unitjax.models.conformer import CtcConformer, ModelConfig
 from unitjax.models.dropout import Noise
 from unitjax.models.losses import ctc, ctc_errors, emissions
@@ -66,21 +66,24 @@ class PhonemeModel(TrainedModel):
         self._decode_batch = AcrossRows(self._decode, self._mesh, static=("beam",))
         self._reported: set[str] = set()
 
-    def generate(self, texts: Sequence[str], beam: int = 1) -> list[str]:
+    def generate(self, texts: Sequence[str], beam: int = 1, **options: Any) -> list[str]:
         """Each text's phonemes. A beam of 1 takes the best path."""
-        return [best.phonemes for best, *_ in self.beam_search(texts, beam)]
+        return [best.phonemes for best, *_ in self.beam_search(texts, beam, **options)]
 
-    def beam_search(self, texts: Sequence[str], beam: int = 5) -> list[list[Pronunciation]]:
+    def beam_search(self, texts: Sequence[str], beam: int = 5, **options: Any) -> list[list[Pronunciation]]:
         """For each text, up to `beam` pronunciations, best first."""
         return self._pronounce(
-            [(f"Text {n}", text) for n, text in enumerate(as_list(texts), 1)], PhonemeSearch(beam=beam)
+            [(f"Text {n}", text) for n, text in enumerate(as_list(texts), 1)], PhonemeSearch(beam=beam, **options)
         )
 
     def evaluate(
         self, data: str | os.PathLike[str] | None = None, split: str = "valid", **options: Any
     ) -> dict[str, Any]:
         """WER and PER in percent, over every distinct spelling against its closest pronunciation."""
-        settings, config = PhonemeSearch(**options), self._data(data)
+        settings = PhonemeSearch(**options)
+        config = self._data(data, max_tokens=settings.max_tokens)
+        if not data and split != config.train_subset and config.file(split) == config.file(config.train_subset):
+            raise UserError(f"The model was trained on one file, which has no {split} split. Name a file with --data.")
         references: dict[str, list[lexicon.Entry]] = {}
         for entry in config.entries(split):
             references.setdefault(config.spelling(entry.graphemes), []).append(entry)
@@ -99,9 +102,11 @@ class PhonemeModel(TrainedModel):
         return {"loss": self._evaluator(self._params, source)["loss"], **rates, "words": len(references), **left_out}
 
     def output_lines(self, path: Path, options: PhonemeGeneration) -> Iterator[str]:
-        field, manifest = self.config.data.grapheme_field, lexicon.is_manifest(path)
-        lines = ((f"{path}, line {n}", {field: x.strip()}) for n, x in enumerate(read_lines(path), 1) if x.strip())
-        for _, group in in_groups(read_records(path) if manifest else lines):
+        """What follows a tab, as in a lexicon, is not pronounced."""
+        (first, lines), field = peek(path), self.config.data.grapheme_field
+        manifest, spellings = is_record(first), enumerate((line.strip().partition("\t")[0] for line in lines), 1)
+        plain = ((f"{path}, line {number}", {field: text}) for number, text in spellings if text)
+        for _, group in in_groups(read_records(path, lines) if manifest else plain):
             texts = [(place, lexicon.text_field(record, field, place)) for place, record in group]
             for (_, record), found in zip(group, self._pronounce(texts, options), strict=True):
                 for rank, (phonemes, score) in enumerate(found[: options.nbest or 1]):
@@ -171,7 +176,10 @@ class GraphemeToPhoneme(RowTask):
 
     @classmethod
     def gather_assets(cls, config: Any, inherited: Assets | None) -> Assets:
-        return inherited or find_alphabets(config.data)
+        data = config.data
+        if inherited and (data.grapheme_vocab or data.phoneme_vocab or data.phoneme_tokenizer != "auto"):
+            log.info("The alphabets are those of the weights so far, not of the config's vocabularies.")
+        return inherited or find_alphabets(data)
 
     def has_split(self, data: DataConfig, split: str) -> bool:
         return data.file(split) not in (None, data.file(data.train_subset))

@@ -14,6 +14,7 @@ from unitjax.command_options import SequenceEvaluation
 from unitjax.data.dictionary import BOS, EOS, UNK
 from unitjax.data.examples import Selection
 from unitjax.data.multitask import AuxiliaryTask
+from unitjax.data.pairs import join_subwords
 from unitjax.data.pipeline import Source
 from unitjax.data.plan import Order
 from unitjax.data.sequences import SequenceExamples, Sources, Split
@@ -36,6 +37,8 @@ class SequenceTask(RowTask):
     writes_unknown = True
     auxiliary: Mapping[str, AuxiliaryTask] = {}
 
+    subwords: str | None = None  # the kind that `decode` joins
+
     def __init__(self, config: Any, assets: Assets, numerics: Numerics):
         super().__init__(config, assets, numerics)
         self.prepare()
@@ -51,10 +54,6 @@ class SequenceTask(RowTask):
 
     @abc.abstractmethod
     def open(self, data: Any, split: str, *, training: bool) -> Split: ...
-
-    @abc.abstractmethod
-    def sources(self, inputs: Sequence[Any]) -> Sources:
-        """From what a user passes in Python."""
 
     @abc.abstractmethod
     def score(self, outputs: Sequence[str], references: Sequence[str], tokenizer: str | None) -> dict[str, Any]: ...
@@ -103,7 +102,7 @@ class Hypothesis:
     """The log-probability of each symbol, the end symbol last."""
 
 
-class SequenceModel(TrainedModel):
+class SequenceModel(TrainedModel, abc.ABC):
     """Turns sources into text or units. The options of its methods are those of `SearchOptions`."""
 
     task: SequenceTask
@@ -124,21 +123,22 @@ class SequenceModel(TrainedModel):
 
     def generate(self, inputs: Sequence[Any], prefixes: Sequence[str] | None = None, **options: Any) -> list[str]:
         """The best output for each input, which begins with its prefix if there are any."""
-        settings = SearchOptions(**options)
+        sources, settings = self._sources(inputs, options), SearchOptions(**options)
         if settings.samples:
             raise UserError("generate gives one output for each input. For several, use sample.")
-        return [best.text for best, *_ in self._run(self.task.sources(as_list(inputs)), settings, prefixes)]
+        return [best.text for best, *_ in self._run(sources, settings, prefixes)]
 
     def beam_search(
         self, inputs: Sequence[Any], beam: int = 5, prefixes: Sequence[str] | None = None, **options: Any
     ) -> list[list[Hypothesis]]:
         """For each input, up to `beam` hypotheses, best first."""
-        return self._run(self.task.sources(as_list(inputs)), SearchOptions(beam=beam, **options), prefixes)
+        return self._run(self._sources(inputs, options), SearchOptions(beam=beam, **options), prefixes)
 
     def sample(self, inputs: Sequence[Any], prefixes: Sequence[str] | None = None, **options: Any) -> list[Any]:
         """For each input a string or, with `samples=N`, a list of N."""
-        settings = SearchOptions(**options | {"sampling": True})
-        results = self._run(self.task.sources(as_list(inputs)), settings, prefixes)
+        options["sampling"] = True
+        sources, settings = self._sources(inputs, options), SearchOptions(**options)
+        results = self._run(sources, settings, prefixes)
         return [[each.text for each in drawn] if settings.samples else drawn[0].text for drawn in results]
 
     def evaluate(
@@ -158,8 +158,20 @@ class SequenceModel(TrainedModel):
 
         kept, references = np.flatnonzero(selection.kept), examples.references()
         outputs = [best.text for best, *_ in self._decode(examples.sources, kept, settings, prefix)]
-        scores = self.task.score(outputs, [references[index] for index in kept.tolist()], settings.sacrebleu_tokenizer)
+        wanted = [join_subwords(references[index], self._joining(settings)) for index in kept.tolist()]
+        tokenizer = settings.sacrebleu_tokenizer or ("13a" if settings.post_process == "sentencepiece" else None)
+        scores = self.task.score(outputs, wanted, tokenizer)
         return metrics | scores | {"examples": len(kept), "skipped": len(selection.kept) - len(kept)}
+
+    @abc.abstractmethod
+    def _sources(self, inputs: Sequence[Any], options: dict[str, Any]) -> Sources:
+        """From what a user passes in Python. It takes the options that concern it out of `options`."""
+
+    def _joining(self, options: SearchOptions) -> Any:
+        """How subwords are still to be joined, after what the task does itself."""
+        if self.task.subwords and options.post_process not in (None, self.task.subwords):
+            raise UserError(f"Leave out post_process: this model joins its own subwords ({self.task.subwords}).")
+        return None if self.task.subwords else options.post_process
 
     def _run(
         self, sources: Sources, options: SearchOptions, prefixes: Sequence[str] | None, first_draw: int = 0
@@ -187,7 +199,7 @@ class SequenceModel(TrainedModel):
         prefix: Callable[[int], np.ndarray],
         first_draw: int = 0,
     ) -> list[list[Hypothesis]]:
-        task, per_step = self.task, self.task.per_step
+        task, per_step, joining = self.task, self.task.per_step, self._joining(options)
         if options.match_source_len and task.subsampling > 1:
             raise UserError("match_source_len counts words, so it applies only to translation.")
         if options.no_repeat_ngram_size and per_step > 1:
@@ -201,7 +213,7 @@ class SequenceModel(TrainedModel):
         results = self.decoder(self._params, sources, indices, given, options, first_draw)
 
         def text(ids: np.ndarray) -> str:
-            return task.decode(ids[ids != BOS])  # as in fairseq, it may take a beam but is never shown
+            return join_subwords(task.decode(ids[ids != BOS]), joining)  # as in fairseq, <s> is never shown
 
         return [
             [

@@ -28,7 +28,7 @@ from unitjax.interop.fairseq import FairseqCheckpoint
 from unitjax.models.encoder_decoder import EncoderDecoder, SpeechEncoder, TokenDecoder
 from unitjax.models.speaker import Speakers
 from unitjax.tasks import auxiliary
-from unitjax.tasks.base import Assets, dictionary_assets, manifest
+from unitjax.tasks.base import Assets, as_list, dictionary_assets, manifest
 from unitjax.tasks.sequence import SequenceModel, SequenceTask, numbered
 from unitjax.training.checkpoints import Checkpoint
 
@@ -45,17 +45,20 @@ class SpeechModel(SequenceModel):
     task: "SpeechTask"
 
     def output_lines(self, path: Path, options: SpeechGeneration) -> Iterator[str]:
-        if options.target_lang and not self.task.tagged:
-            raise UserError("target_lang has no effect: this model has no language tags.")
         single = path.suffix.lower() not in (".tsv", ".txt", ".csv", "")
         table = Manifest.of([{"id": path.stem, "audio": path}], "audio") if single else Manifest.read(path)
-        if options.target_lang:
-            table = dataclasses.replace(
-                table, columns={**table.columns, "tgt_lang": [options.target_lang] * len(table)}
-            )
-        results = self._run(self.task.utterances([table]), options, options.read_prefixes(len(table)))
+        results = self._run(self._in_language(table, options.target_lang), options, options.read_prefixes(len(table)))
         for name, hypotheses in zip(table.columns["id"], results, strict=True):
             yield from (json_line({"id": name} | each) for each in numbered(hypotheses, options, self.task.output_key))
+
+    def _sources(self, inputs: Sequence[Any], options: dict[str, Any]) -> speech.Utterances:
+        return self._in_language(Manifest.of(as_list(inputs), "audio"), options.pop("target_lang", None))
+
+    def _in_language(self, table: Manifest, language: str | None) -> speech.Utterances:
+        if language and not self.task.tagged:
+            raise UserError("target_lang has no effect: this model has no language tags.")
+        chosen = {"tgt_lang": [language] * len(table)} if language else {}
+        return self.task.utterances([dataclasses.replace(table, columns={**table.columns, **chosen})])
 
 
 class SpeechTask(SequenceTask):
@@ -78,6 +81,7 @@ class SpeechTask(SequenceTask):
             known["target"] = cls.target_dictionary(data, settings, path.parent).text()
         tasks = Multitask(data.root() / data.multitask_config_yaml) if data.multitask_config_yaml else None
         assets = _assets(settings, path.parent, known, tasks)
+        assets["speakers"] = speech.kept_speakers(assets["speakers"], inherited)
         if settings.target_speaker_embed:
             values, root = speech.speaker_vectors(data.manifests(data.train_subset)[0], data.config_yaml)
             assets["speaker_width"] = len(speech.read_vector(values[0], root))
@@ -109,6 +113,7 @@ class SpeechTask(SequenceTask):
         settings = self.settings = self.Settings.model_validate(assets["settings"])
         self.frontend = Frontend(settings, assets["statistics"])
         self.tokenizer = Tokenizer(settings.pre_tokenizer, settings.bpe_tokenizer, assets["sentencepiece"])
+        self.subwords = self.tokenizer.subwords
         self.others = auxiliary.Tasks(assets, model)
         self.auxiliary, self.subsampling = self.others.tasks, model.subsampling
         self.pass_scale, self.per_step = model.subsampling, getattr(model, "n_frames_per_step", 1)
@@ -119,6 +124,8 @@ class SpeechTask(SequenceTask):
             raise UserError("With n_frames_per_step, a language tag must be prepend_tgt_lang_tag_as_bos.")
         if model.speaker_embed_dim and not assets["speakers"]:
             raise UserError("model.speaker_embed_dim needs a speaker_set_filename in the YAML file.")
+        if model.speaker_embed_dim and "speaker_width" in assets:
+            log.warning("model.speaker_embed_dim has no effect: the speakers' vectors come from files.")
         self._speakers = None
         if "speaker_width" in assets:
             self._speakers = Speakers(assets["speaker_width"], 0)
@@ -132,7 +139,7 @@ class SpeechTask(SequenceTask):
         return EncoderDecoder(encoder, decoder, self.others.heads, rngs)
 
     def has_split(self, data: speech.DataConfig, split: str) -> bool:
-        return (data.root() / f"{split}.tsv").is_file()
+        return data.has(split)
 
     def open(self, data: speech.DataConfig, split: str, *, training: bool) -> Split:
         tables = data.manifests(split)
@@ -163,9 +170,6 @@ class SpeechTask(SequenceTask):
                 raise UserError(f"{problem}, nor are {share:.1%} of all target symbols.")
             log.warning("%s, nor are %.2g%% of all target symbols. They are read as <unk>.", problem, 100 * share)
 
-    def sources(self, inputs: Sequence[Any]) -> speech.Utterances:
-        return self.utterances([Manifest.of(inputs, "audio")])
-
     def utterances(self, tables: Sequence[Manifest], *, training: bool = False) -> speech.Utterances:
         config_yaml, extras = self.config.data.config_yaml, {}
         if self.tagged:
@@ -178,7 +182,8 @@ class SpeechTask(SequenceTask):
             extras["speaker"] = np.concatenate([self._speaker_rows(table) for table in tables])
         parts = []
         for table in tables:
-            transforms = self.settings.feature_transforms(table.path.stem if table.path else "", training=training)
+            split, trained_on = table.path.stem if table.path else "", self.config.data.train_subset.split(",")[0]
+            transforms = self.settings.input_transforms(split, trained_on, training=training)
             parts.append(speech.Recordings(table, self.frontend, transforms, config_yaml))
         return speech.Utterances(parts, extras, self.frontend.width, self.config.train.seed)
 

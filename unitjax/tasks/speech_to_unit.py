@@ -43,7 +43,11 @@ class SpeechToUnit(SpeechTask):
             return super().target_dictionary(data, settings, folder)
         if data.target_code_size:
             return Dictionary.of_units(data.target_code_size)
-        rows = (units for table in data.manifests(data.train_subset) for units in table.integers(cls.target_column))
+        splits = [
+            data.train_subset,
+            *([data.valid_subset] if data.valid_subset and data.has(data.valid_subset) else []),
+        ]
+        rows = (units for table in data.manifests(",".join(splits)) for units in table.integers(cls.target_column))
         return Dictionary.of_units(max(int(units.max(initial=0)) for units in rows) + 1)
 
     @classmethod

@@ -144,6 +144,7 @@ class UnitModel(TrainedModel):
 
 class TextToUnit(RowTask):
     Config, Model = Config, UnitModel
+    pass_scale = 4
 
     def __init__(self, config: Any, assets: Assets, numerics: Numerics):
         super().__init__(config, assets, numerics)
@@ -159,12 +160,18 @@ class TextToUnit(RowTask):
         data = config.data
         path = data.root() / data.config_yaml
         settings = TextToUnitConfig.load(path)
+        if settings.random_speaker and not settings.speaker_embedding_type:
+            raise UserError(f"{path}: random_speaker needs speaker_embedding_type, the folder of vectors.")
+        if (settings.sampling_alpha != 1 and "," in data.train_subset) or any(settings.transforms.values()):
+            raise UserError(f"{path}: sampling_alpha and transforms have no effect on text to units.")
+        own = _assets(settings, path.parent)
+        own["speakers"] = speech.kept_speakers(own["speakers"], inherited)
         if inherited is None:
             names = (settings.src_vocab_filename, settings.vocab_filename)
             phones, units = (speech.named_dictionary(path.parent, name, config.task) for name in names)
             count = _unit_count(units, settings)
             inherited = dictionary_assets({"phones": phones}) | {"units": count, "outputs": count}
-        assets = inherited | _assets(settings, path.parent)
+        assets = inherited | own
         if (kind := settings.speaker_embedding_type) and not assets["speakers"]:
             folder = (
                 speech.find_root(data.manifests(data.train_subset)[0], kind, data.config_yaml, TextToUnitConfig) / kind
@@ -199,7 +206,7 @@ class TextToUnit(RowTask):
         )
 
     def has_split(self, data: DataConfig, split: str) -> bool:
-        return (data.root() / f"{split}.tsv").is_file()
+        return data.has(split)
 
     def source(self, data: DataConfig, split: str, *, training: bool) -> Source:
         model, table = self.config.model, Manifest.joined(data.manifests(split))
@@ -266,7 +273,7 @@ def _assets(settings: TextToUnitConfig, folder: Path) -> Assets:
     return {
         "settings": settings.portable(),
         "sentencepiece": embedded_model(settings.bpe_tokenizer, folder),
-        "speakers": speech.read_speakers(settings, folder),
+        "speakers": [] if settings.speaker_embedding_type else speech.read_speakers(settings, folder),
         "speaker_width": None,
     }
 

@@ -23,7 +23,7 @@ from unitjax.models.encoder_decoder import EncoderDecoder, TokenDecoder, TokenEn
 from unitjax.models.sequence_loss import LossConfig
 from unitjax.models.transformer_config import TextModelConfig as ModelConfig
 from unitjax.options import options
-from unitjax.tasks.base import Assets, dictionary_assets, manifest
+from unitjax.tasks.base import Assets, as_list, dictionary_assets, manifest
 from unitjax.tasks.sequence import SequenceModel, SequenceTask, numbered
 from unitjax.training.checkpoints import Checkpoint
 from unitjax.training.loop import TrainConfig
@@ -64,6 +64,12 @@ class TranslationModel(SequenceModel):
                 else:
                     yield hypotheses[0].text
 
+    def _sources(self, inputs: Sequence[Any], options: dict[str, Any]) -> Sentences:
+        texts = as_list(inputs)
+        if not all(isinstance(text, str) for text in texts):
+            raise UserError("Each sentence must be a string.")
+        return Sentences.encode(texts, self.dictionaries["source"], lambda index: f"Sentence {index + 1}")
+
 
 class Translation(SequenceTask):
     Config, Model = Config, TranslationModel
@@ -93,6 +99,9 @@ class Translation(SequenceTask):
             str(checkpoint.path), manifest(config, assets), transformer.read_params(checkpoint, config.model)
         )
 
+    def prepare(self) -> None:
+        self.subwords = self.config.data.post_process
+
     def build(self, rngs: nnx.Rngs) -> EncoderDecoder:
         model, (sources, targets) = self.config.model, (len(self.dictionaries[side]) for side in _SIDES)
         encoder = TokenEncoder(model, sources, self.numerics, rngs)
@@ -104,18 +113,14 @@ class Translation(SequenceTask):
         return any(pairs.open_sides(data.folder(generated.language_pair), split, self._pair, data.dataset_impl))
 
     def open(self, data: DataConfig, split: str, *, training: bool) -> Split:
-        sources, targets = _open(data, split, self._pair)
+        """Only training joins numbered shards: fairseq-preprocess names a second test set test1."""
+        sources, targets = (shards if training else shards[:1] for shards in _open(data, split, self._pair))
         return pairs.paired(
             data,
             Sentences.of_shards(sources, self.dictionaries["source"], _ORIGIN),
             pairs.as_lines(targets, self.dictionaries["target"], _ORIGIN),
             lambda: [pairs.join_subwords(line, data.post_process) for line in pairs.written_lines(targets)],
         )
-
-    def sources(self, inputs: Sequence[Any]) -> Sentences:
-        if not all(isinstance(text, str) for text in inputs):
-            raise UserError("Each sentence must be a string.")
-        return Sentences.encode(inputs, self.dictionaries["source"], lambda index: f"Sentence {index + 1}")
 
     def decode(self, ids: Any) -> str:
         return pairs.join_subwords(super().decode(ids), self.config.data.post_process)

@@ -1,5 +1,6 @@
 """Turn-taking reports: of real dialogues, and of a model's continuations beside them."""
 
+import logging
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -8,43 +9,59 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from unitjax.analysis.report import Report
-from unitjax.analysis.turns import activity, turn_taking
+from unitjax.analysis.turns import activity, silent_symbols, turn_taking
 from unitjax.command_options import Continuations
 from unitjax.data import corpus
+from unitjax.data.activity import speaking_in
 from unitjax.data.dialogue import DataConfig
 from unitjax.data.dictionary import Dictionary
 from unitjax.data.recordings import channel_names, find_recordings, is_audio
-from unitjax.data.records import read_records, unit_channels
+from unitjax.data.records import UnitRecord, channel_rows, read_records
 from unitjax.data.units import FRAME_RATE, Units
 from unitjax.errors import UserError
 
 if TYPE_CHECKING:
     from unitjax.tasks.dialogue_model import DialogueModel
 
+log = logging.getLogger(__name__)
+
 Silent = Sequence[int | str] | None
 
 
-def describe_turns(path: Path, split: str, silent_units: Silent, speakers: Sequence[str] = ()) -> Report:
-    """Of a folder of units, a file of records, or recordings."""
-    rate, active = FRAME_RATE, []
-    if path.is_dir() and (channels := corpus.file_channels(path, split) or corpus.dictionary_channels(path)):
+def describe_turns(
+    path: Path, split: str = "valid", silent_units: Silent = None, speakers: Sequence[str] = ()
+) -> Report:
+    """Of a split in a folder of units, of a file of records, or of recordings."""
+    if path.is_dir() and (channels := _channels(path, split)):
         units, shards = Units.in_folder(path), DataConfig().open(path, split, channels)
         dictionary = Dictionary.union([shard.dictionary for shard in corpus.all_shards([shards])])
         frames = corpus.Corpus(shards, dict.fromkeys(channels, dictionary), "its dictionary")
         speech = ~np.isin(dictionary.symbols, _silent(silent_units, units, [dictionary]))
-        rate, active = units.frame_rate or rate, [speech[frames.line(index)] for index in range(len(frames.sizes))]
-    elif path.is_file() and not is_audio(path) and path.suffix.lower() != ".tsv":
-        for place, record in read_records(path):
-            channels = unit_channels(record, place)
-            active.append(activity(record, silent_units, place))
+        dialogues: list[Any] = [speech[frames.line(index)] for index in range(len(frames.sizes))]
+        unused: dict[str, Any] = {"speaker_files": speakers}
+    elif path.exists() and not (path.is_dir() or is_audio(path) or path.suffix.lower() == ".tsv"):
+        units = Units.in_folder(path.parent)
+        dialogues = [UnitRecord(channel_rows(record, place), units) for place, record in read_records(path)]
+        channels, unused = (
+            list(dialogues[0]) if dialogues else [],
+            {"speaker_files": speakers, "split": split != "valid"},
+        )
     else:
-        if silent_units is not None:
-            raise UserError(f"{path} has no {split} units, and silent_units has no effect on audio.")
-        active = [activity(recording, None, "") for recording in find_recordings(path, speakers)]
-        channels, speakers = channel_names(len(active[0])), ()
-    if speakers:
-        raise UserError("speakers has no effect on units.")
-    return Report({"real": turn_taking(active, frame_rate=rate)}, {"real": active[0]}, channels, rate)
+        units, dialogues = Units(), [speaking_in(recording) for recording in find_recordings(path, speakers)]
+        channels, unused = channel_names(len(dialogues[0])), {"silent_units": silent_units, "split": split != "valid"}
+    if names := [name for name, given in unused.items() if given]:
+        raise UserError(f"{names[0]} has no effect on what {path} holds.")
+    if len(channels) == 1:
+        log.warning("There is one channel, so there can be no gaps or overlaps. --speaker-files pairs audio files.")
+    rate, silent = units.frame_rate or FRAME_RATE, silent_symbols(silent_units)
+    turns = turn_taking(dialogues, silent, frame_rate=rate)
+    return Report({"real": turns}, {"real": activity(dialogues[0], silent, "")}, channels, rate)
+
+
+def _channels(folder: Path, split: str) -> list[str]:
+    """Of another split if this one is missing, so that the error is about units and not about audio."""
+    found = corpus.file_channels(folder, split) or corpus.file_channels(folder, "train")
+    return [name for name in found if not is_audio(Path(f"{split}.{name}"))] or corpus.dictionary_channels(folder)
 
 
 def compare_turns(
@@ -69,7 +86,9 @@ def compare_turns(
     shared = {"frames": settings.frames, "top_k": settings.top_k, "top_p": settings.top_p, "seed": settings.seed}
     for temperature in settings.temperatures:
         sets[f"T = {temperature:g}"] = model.sample(prompts, temperature=temperature, **shared)
-    active = {name: [activity(dict(enumerate(x.values())), silent, name) for x in own] for name, own in sets.items()}
+    active = {
+        name: [activity(list(map(str.split, x.values())), silent, name) for x in own] for name, own in sets.items()
+    }
     turns = {name: turn_taking([x[:, start:] for x in own], frame_rate=rate) for name, own in active.items()}
     return Report(turns, {name: own[len(own) // 2] for name, own in active.items()}, model.channels, rate, start)
 
@@ -90,8 +109,8 @@ def _excerpts(frames: corpus.Corpus, prompt_frames: int, settings: Continuations
 
 
 def _silent(given: Silent, units: Units, dictionaries: Sequence[Dictionary]) -> list[str]:
-    if (silent := units.silent_units if given is None else given) is None:
-        raise UserError("It is not known which units are silence. Name them, as in --silent-units=0,1.")
-    if not any(str(unit) in dictionary.ids for unit in silent for dictionary in dictionaries):
-        raise UserError(f"None of the silent units ({', '.join(map(str, silent))}) occurs.")
-    return list(map(str, silent))
+    if (silent := silent_symbols(units.silent_units if given is None else given)) is None:
+        raise UserError("It is not known which units are silence. Name them with silent_units, such as 0,1.")
+    if not any(unit in dictionary.ids for unit in silent for dictionary in dictionaries):
+        raise UserError(f"None of the silent units ({', '.join(silent)}) occurs.")
+    return silent

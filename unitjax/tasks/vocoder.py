@@ -2,9 +2,8 @@
 
 import dataclasses
 import itertools
-import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,19 +13,18 @@ from tqdm.auto import tqdm
 from unitjax import runtime
 from unitjax.data.collate import overlapping, padded_batches
 from unitjax.data.recordings import is_audio
-from unitjax.data.records import Record, channel_symbols, unit_channels
+from unitjax.data.records import Record, as_record, channel_symbols, unit_channels, units_of
 from unitjax.data.units import Units
 from unitjax.errors import UserError, optional
-from unitjax.files import check_output, json_line, replacing, writing_lines
+from unitjax.files import PathLike, check_output, json_line, replacing, writing_lines
 from unitjax.interop.hifigan import read_vocoder
 from unitjax.models.hifigan import UnitHifiGan
 from unitjax.models.parameters import Blueprint
 from unitjax.sharding import AcrossRows, device_mesh, place
 
-_WINDOW, _WIDTH_UNIT = 256, 64  # frames
+_WINDOW, _WIDTH_UNIT = 384, 64  # frames
+_SPARE_UNITS = 4  # some vocoders have rows for padding and the like
 _DGSLM_SPEAKERS = (0, 4)  # those of fairseq's script, for the released vocoder
-
-PathLike = str | os.PathLike[str]
 
 
 class Vocoder:
@@ -53,15 +51,15 @@ class Vocoder:
 
     def check(self, units: Units, origin: object) -> None:
         """A vocoder does not record its units. Their number and rate can be compared, and a units.json beside it."""
-        if units.clusters and units.clusters != self.shape.units:
+        if units.clusters and not 0 <= self.shape.units - units.clusters <= _SPARE_UNITS:
             raise UserError(f"{origin} has {units.clusters} units, and {self._path} is for {self.shape.units}.")
         own = dataclasses.replace(Units.in_folder(self._path.parent), frame_rate=self.rate / self.shape.hop)
-        units.joined(own, origin, self._path)
+        units.check(own, origin, self._path)
 
-    def vocode(self, dialogue: Record | str) -> np.ndarray:
-        """Samples [time, channel] at `rate`, from one string of units or a dict with one for each channel."""
-        record = dialogue if isinstance(dialogue, Mapping) else {"unit": dialogue}
-        self.check(getattr(record, "units", Units()), "The dialogue")
+    def vocode(self, dialogue: Any) -> np.ndarray:
+        """Samples [time, channel] at `rate`, from one string of units, or a dict or list with one for each channel."""
+        record = as_record(dialogue, "The dialogue")
+        self.check(units_of(record), "The dialogue")
         rows = self._numbers(record, "The dialogue", None)
         return np.concatenate([np.zeros((0, len(rows)), np.float32), *self._blocks(rows)])
 

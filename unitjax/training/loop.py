@@ -16,7 +16,7 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 
 from unitjax.data.pipeline import Layout, Source, fingerprint, steps_in, training_batches
 from unitjax.models.parameters import Blueprint, Params
-from unitjax.options import Count, Kernel, Natural, Precision, options
+from unitjax.options import Count, Folder, Kernel, Natural, Precision, options
 from unitjax.runtime import pass_frames, release_free_memory
 from unitjax.sharding import device_mesh, local_positions, place
 from unitjax.training.checkpoints import Saver
@@ -46,7 +46,7 @@ class TrainConfig:
     """Updates between checkpoints; each is validated first."""
     keep_interval_updates: Count = 1
     """How many of the latest checkpoints to keep, besides the best."""
-    finetune_from_model: str | None = None
+    finetune_from_model: Folder = None
     """Start from the weights of this run, checkpoint or fairseq .pt file."""
     precision: Precision = "auto"
     """The type of matrix products' operands; auto is bfloat16 where that is faster."""
