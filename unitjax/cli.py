@@ -140,6 +140,7 @@ def parse_for_task(arguments: type, command: str, task: str) -> Any:
 
 
 def run(main: Callable[[], int | None]) -> NoReturn:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     log = logging.getLogger("unitjax")
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)

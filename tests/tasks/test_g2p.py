@@ -77,6 +77,7 @@ def test_symbols_map_as_in_nemo():
     [
         ";;; comment\r\nREAD  R IY D\r\n\r\nREAD(1)  R EH D\r\n",
         "\ufeffREAD R IY D # verb\nREAD(2) R EH D",
+        '"word"\t"phones"\n"READ"\t"R IY D"\n"READ"\t"R EH D"',
         "word\tphones\nREAD\tR IY D\nREAD\t0.5\tR  EH D \n",
         '\n{"text_graphemes": "READ", "text": "R IY D"}\n\n{"text_graphemes": "READ", "text": "R EH D"}',
     ],
@@ -92,8 +93,12 @@ def test_every_form_of_lexicon_gives_the_same_entries(tmp_path, text):
         ("a A\nb,B\n", "line 2: expected a word"),
         ("My lexicon\n" + "ab A B\n" * 200, "line 1: .* title"),
         ('{"a": "b"}', "line 1"),
+        ('// exported\n{"text_graphemes": "a", "text": "A"}', "line 2: expected a word"),
+        ("cat,K AE T\ndog,D AO G", "not a comma"),
+        ("K AE T\tcat\nD AO G\tdog", "phones seem to come first"),
+        ("cat\tK AE T\t1532", "Remove that column"),
     ],
-    ids=range(3),
+    ids=range(7),
 )
 def test_a_bad_lexicon_is_named_by_line(tmp_path, text, message):
     (tmp_path / "lexicon").write_text(text)

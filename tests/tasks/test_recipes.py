@@ -67,6 +67,8 @@ def test_g2p_and_text_to_units_learn_and_chain(trained, tmp_path):
         chain(["bodu"])
     with pytest.raises(UserError, match="Sentence 2: there is no pronunciation for '1984'"):
         list(chain(["bodu", "bodu 1984"], strip_stress=True))
+    with pytest.raises(UserError, match="no pronunciation for 'x\u0304&o'"):
+        list(chain(["(x\u0304&o)"], strip_stress=True))
     assert list(chain(["1984"], strip_stress=True, skip_unknown=True)) == [""]
 
     (tmp_path / "test.txt").write_text((generated.lexicon() / "test.txt").read_text() + "x\t" + "A B " * 9)

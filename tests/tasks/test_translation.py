@@ -123,3 +123,21 @@ def test_fine_tuning_starts_from_the_parent_and_stops_after_the_epochs(tmp_path)
         unitjax.fit(unitjax.load_config("translation", changes), tmp_path)
     config = unitjax.load_config("translation", changes | {"model": dataclasses.asdict(parent.config.model)})
     assert unitjax.fit(config, tmp_path).step == 6 and read_jsonl(tmp_path / "metrics.jsonl")[0]["accuracy"] > 0.8
+
+
+def test_unknown_words_are_reported_and_text_of_another_kind_is_refused(caplog):
+    model().generate([f"{SOURCES[0]} Zebra\ufffd"])
+    assert "Sentence 1: 1 of" in caplog.text
+    with pytest.raises(UserError, match="Tokenise the text"):
+        model().generate(["Totally other words."] * 5)
+
+
+def test_a_fairseq_models_subwords_are_joined_on_request():
+    (plain,), (joined,) = model().generate(SOURCES[:1]), model().generate(SOURCES[:1], post_process="sentencepiece")
+    assert joined == plain.replace(" ", "") != plain
+
+
+def test_a_second_test_set_is_not_a_shard_of_the_first(tmp_path):
+    for name, language in itertools.product(("test", "test1"), ("de", "en")):
+        shutil.copy(PAIRS / f"raw/test.{language}", tmp_path / f"{name}.{language}")
+    assert model().evaluate(tmp_path, "test")["examples"] == len(SOURCES)

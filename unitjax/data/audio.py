@@ -2,6 +2,7 @@
 
 import io
 import re
+import tokenize
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -76,7 +77,7 @@ def read_array(source: Any, name: object) -> np.ndarray:
     try:
         array = np.lib.format.read_array(source if isinstance(source, io.BytesIO) else io.BytesIO(source.read_bytes()))
         array = array.astype(np.float32, casting="same_kind")
-    except (ValueError, TypeError, EOFError, MemoryError, SyntaxError):
+    except (ValueError, TypeError, EOFError, MemoryError, SyntaxError, tokenize.TokenError):
         raise UserError(f"{name} is not a .npy array of numbers.") from None
     if not np.isfinite(array).all():
         raise UserError(f"{name} holds values that are not finite.")

@@ -13,6 +13,7 @@ from unitjax.files import peek
 _ALTERNATIVE = re.compile(r"(?<=.)\([0-9]+\)$")
 _PROBABILITY = re.compile(r"[0-9]\.[0-9]+")
 _HEADER = re.compile(r"(word|grapheme|spelling)s?\s+(phone|phoneme|pronunciation|ipa)s?", re.IGNORECASE)
+_QUOTED = re.compile(r'^"(.+)"$')
 _FEWEST_TO_JUDGE = 100
 
 
@@ -39,25 +40,35 @@ def read_entries(path: Path, grapheme_field: str = "text_graphemes", phoneme_fie
     entries = list(_dictionary_entries(path, lines))
     if not entries:
         raise UserError(f"{path} holds no pronunciations.")
-    if len(entries) > _FEWEST_TO_JUDGE and len(entries[1].phonemes.split()) + len(entries[2].phonemes.split()) > 2:
-        others = {phone for entry in itertools.islice(entries, 1, None) for phone in entry.phonemes.split()}
-        if len(others) < len(entries) and others.isdisjoint(entries[0].phonemes.split()):
-            raise UserError(f"{entries[0].place}: this looks like a title, not a word and its phones. Remove it.")
+    _check_layout(entries)
     return entries
 
 
 def _dictionary_entries(path: Path, lines: Iterator[str]) -> Iterator[Entry]:
     """A word, then a tab or spaces, then its phones. CMUdict's comments and (2) marks are dropped."""
     for number, line in enumerate(lines, 1):
-        line = re.sub(r"^\s*#\s.*" if "\t" in line else r"(^|\s)#\s.*", "", line).strip()
-        if not line or line.startswith(";;;") or _HEADER.fullmatch(line):
+        place, tabbed = f"{path}, line {number}", "\t" in line.strip()
+        line = re.sub(r"^\s*#\s.*" if tabbed else r"(^|\s)#\s.*", "", line).strip()
+        if not line or line.startswith(";;;") or _HEADER.fullmatch(line.replace('"', "")):
             continue
-        word, *rest = line.split("\t" if "\t" in line else None)
-        if "\t" in line and len(rest) > 1 and rest[-1].strip().replace(".", "", 1).isdecimal():
-            raise UserError(f"{path}, line {number}: after the phones comes {rest[-1][:20]!r}. Remove that column.")
-        phones = " ".join(itertools.dropwhile(_PROBABILITY.fullmatch, " ".join(rest).split()))
-        if not phones:
-            raise UserError(
-                f"{path}, line {number}: expected a word, a tab or spaces, and phones; found {line[:40]!r}."
-            )
-        yield Entry(f"{path}, line {number}", _ALTERNATIVE.sub("", word.strip()), phones)
+        word, *rest = (_QUOTED.sub(r"\1", x.strip()) for x in line.split("\t")) if tabbed else line.split(None, 1)
+        columns = list(itertools.dropwhile(_PROBABILITY.fullmatch, filter(None, rest)))
+        phones = " ".join(itertools.dropwhile(_PROBABILITY.fullmatch, " ".join(columns).split()))
+        if not phones or is_record(line):
+            raise UserError(f"{place}: expected a word, a tab or spaces, and phones; found {line[:40]!r}.")
+        if len(columns) > 1 and (any(" " in column for column in columns) or columns[-1].isdecimal()):
+            raise UserError(f"{place}: after the phones comes {columns[-1][:20]!r}. Remove that column.")
+        yield Entry(place, _ALTERNATIVE.sub("", word), phones)
+
+
+def _check_layout(entries: list[Entry]) -> None:
+    """Mistakes that no single line shows."""
+    first, sample = entries[0], entries[:: -(-len(entries) // 1000)]
+    if sum(bool(re.search(r"\w[,;|]", entry.graphemes.split(" ")[0])) for entry in sample) > len(sample) / 2:
+        raise UserError(f"{first.place}: put a tab or spaces after the word, not a comma or the like.")
+    if all(" " not in x.phonemes for x in sample) and sum(" " in x.graphemes for x in sample) > len(sample) / 2:
+        raise UserError(f"{first.place}: the phones seem to come first. Put the word before them.")
+    if len(entries) > _FEWEST_TO_JUDGE and len(entries[1].phonemes.split()) + len(entries[2].phonemes.split()) > 2:
+        others = {phone for entry in itertools.islice(entries, 1, None) for phone in entry.phonemes.split()}
+        if len(others) < len(entries) and others.isdisjoint(first.phonemes.split()):
+            raise UserError(f"{first.place}: this looks like a title, not a word and its phones. Remove it.")

@@ -85,7 +85,7 @@ class Manifest:
         rows = []
         for index, value in enumerate(self.column(name)):
             text = value if isinstance(value, str) else " ".join(map(str, np.ravel(value)))
-            if stray := re.search(r"([^0-9\s]|[0-9]{10})\S*", text):
+            if stray := re.search(r"(?<!\S)[0-9]{0,9}([^0-9\s]|[0-9]{10})\S*", text):
                 raise UserError(
                     f"{self.place(index)}: {name} must be whole numbers with spaces, not {stray[0][:20]!r}."
                 )
@@ -136,7 +136,7 @@ def _fields(line: str, quoted: bool) -> list[str]:
 def _header(path: Path, lines: Iterator[tuple[int, str]]) -> tuple[list[str], bool]:
     for number, line in itertools.islice(lines, _TITLE_LINES):
         quoted = line.startswith('"')
-        names = [name.strip().lower() for name in _fields(line[: 10**4].rstrip(), quoted)]
+        names = [re.sub(r"[ -]+", "_", name.strip().lower()) for name in _fields(line[: 10**4].rstrip(), quoted)]
         if "id" in names and len(names) > 1:
             if len(set(names)) < len(names):
                 raise UserError(f"{path}, line {number}: two columns have the same name.")
