@@ -21,6 +21,16 @@ def compile_cache():
     use_compile_cache()
 
 
+@pytest.fixture(autouse=True)
+def quick_compilation(request, monkeypatch):
+    """Tiny models spend their time compiling. Tests of rounding, and those that really train, get the real code."""
+    import jax
+
+    real = jax.default_backend() != "cpu" or any(word in request.node.nodeid for word in ("bfloat16", "learn"))
+    jax.config.update("jax_disable_most_optimizations", not real)
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(not real))
+
+
 @pytest.fixture
 def real_data():
     if not os.environ.get("UNITJAX_TEST_DATA"):

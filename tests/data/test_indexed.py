@@ -52,7 +52,7 @@ def test_an_id_that_does_not_fit_is_refused_and_nothing_is_left(tmp_path):
         (".idx", lambda data: data[:18] + struct.pack("<Q", 2**60) + data[26:], "cut short"),
         (".idx", lambda data: data[:26] + b"\xff" * 4 + data[30:], "damaged"),
         (".idx", lambda data: b"HUFFIDX\0\0" + data[9:], "huffman"),
-        (".idx", lambda data: b"version https://git-lfs", "git-lfs"),
+        (".idx", lambda data: b"version https://git-lfs", "LFS pointer"),
     ],
 )
 def test_a_damaged_file_is_refused(tmp_path, suffix, damage, message):

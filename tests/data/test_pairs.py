@@ -30,7 +30,7 @@ def task_for(folder, **changes):
 
 
 def ids(task, split):
-    opened = task.open(task.config.data, split, training=False)
+    opened = task.open(task.config.data, split, training=split == "train")
     return {
         side: [x[i].tolist() for i in range(len(x))]
         for side, x in (("source", opened.sources.lines), ("target", opened.targets))

@@ -14,7 +14,7 @@ def draw(toy, prompts, samples, slots=512, **options):
 
     @jax.jit
     def function(rows, rules, key, salts):
-        return sample(toy, rows, rules, read_prompts(toy, rows, rules, samples, 8), key, salts, **options)
+        return sample(toy, rows, rules, read_prompts(toy, rows, rules, samples, 8), key, salts, **options)[0].frames
 
     return np.asarray(function(batch(*prompts, slots=slots), toy.rules, jax.random.key(0), salts))
 

@@ -36,11 +36,11 @@ def test_attention_to_the_first_keys_of_each_row_follows_the_formula(kernel, pre
 def relative_errors(function, reference, *inputs):
     """Of the output and of each input's gradient."""
 
-    def results(function):
+    def results(function, inputs):
         out, backward = jax.vjp(lambda *inputs: function(*inputs).astype(jnp.float32), *inputs)
         return out, *backward(jnp.cos(jnp.arange(out.size, dtype=jnp.float32)).reshape(out.shape))
 
-    pairs = zip(jax.jit(lambda: results(function))(), jax.jit(lambda: results(reference))(), strict=True)
+    pairs = zip(*(jax.jit(results, static_argnums=0)(each, inputs) for each in (function, reference)), strict=True)
     return [np.linalg.norm(ours - theirs) / max(np.linalg.norm(theirs), 1) for ours, theirs in pairs]
 
 

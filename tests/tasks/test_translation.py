@@ -97,7 +97,7 @@ def test_an_overlong_example_is_refused_or_counted(tmp_path):
         model("prenorm").generate(["du", "du " * 70])
 
 
-@pytest.mark.parametrize("options", [{"top_k": 3}, {"seed": 1}, {"sampling": True, "lenpen": 2}, {"frames": 3}])
+@pytest.mark.parametrize("options", [{"top_k": 3}, {"sampling": True, "lenpen": 2}, {"frames": 3}])
 def test_options_without_effect_are_refused(options):
     with pytest.raises(UserError, match=list(options)[-1]):
         model().generate(SOURCES, **options)

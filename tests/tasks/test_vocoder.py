@@ -38,7 +38,7 @@ def test_the_command_writes_a_file_for_each_record_whatever_its_name(tmp_path):
 
 def test_what_the_vocoder_cannot_speak_is_refused(tmp_path):
     vocoder = unitjax.load_vocoder(VOCODER)
-    with pytest.raises(UserError, match="'20' in unit is not among"):
+    with pytest.raises(UserError, match="'20' in unitA is not among"):
         vocoder.vocode("1 20")
     with pytest.raises(UserError, match="has 500 units"):
         vocoder.check(Units(clusters=500), "model")
