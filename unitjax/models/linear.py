@@ -72,7 +72,7 @@ class Taps(NamedTuple):
 
 def convolve(x: Array, weight: Array, taps: Taps, numerics: Numerics) -> Array:
     """A weight [out, kernel * in] over time."""
-    if numerics.dtype != jnp.float32:
+    if numerics.dtype != jnp.float32 or x.shape[3] == 1:
         return _convolve_by_product(x, weight, taps, numerics)
     reach = (taps.kernel // 2 * taps.dilation, (taps.kernel - 1) // 2 * taps.dilation)
     y = lax.conv_general_dilated(
@@ -88,7 +88,7 @@ def convolve(x: Array, weight: Array, taps: Taps, numerics: Numerics) -> Array:
 
 
 def _convolve_by_product(x: Array, weight: Array, taps: Taps, numerics: Numerics) -> Array:
-    """A CPU has no bfloat16 convolution, and a product is nearly twice as fast as the float32 one.
+    """On a CPU, XLA's convolution has no bfloat16 kernel, and is slow on a waveform.
 
     Some taps are gathered before it and the others added up after it, whichever way moves the least memory.
     """

@@ -27,7 +27,7 @@ from unitjax.options import Kernel, Precision
 from unitjax.sharding import AcrossRows, device_mesh, place
 
 _MARGIN = 48  # frames on each side of a window that are only context
-_WIDTH_UNIT = 64
+_WIDTH_UNIT = 128
 
 
 class Encoder:
@@ -49,12 +49,8 @@ class Encoder:
             frame_rate=self.rate / shape.hop,
         )
         self._centroids = None
-
-        def run(batch: Any, params: Any, centroids: Any) -> Any:
-            states = blueprint.bind(params)(*batch)
-            return states if centroids is None else nearest(states, centroids)
-
-        self._run = AcrossRows(run, self._mesh)
+        self._states = AcrossRows(lambda batch, params: blueprint.bind(params)(*batch), self._mesh)
+        self._nearest = AcrossRows(nearest, self._mesh)
 
     def __repr__(self) -> str:
         return f"Encoder({self.units.encoder!r}, layer={self.units.layer}, clusters={self.units.clusters})"
@@ -95,7 +91,8 @@ class Encoder:
             own = [rows[index] if index >= 0 else rows[0][:0] for index in filled(batch)]
             # What follows the last frame counts in the norms over time.
             samples = stack(own, self.shape.samples(batch.width + 1) - 1)
-            return self._run((samples, np.array([*map(len, own)])), self._params, self._centroids if quantize else None)
+            states = self._states((samples, np.array([*map(len, own)])), self._params)
+            return self._nearest(states, self._centroids) if quantize else states
 
         found: dict[int, np.ndarray] = {}
         batches = few_shapes([self.shape.frames(len(row)) for row in rows], budget, self._mesh.size, _WIDTH_UNIT)

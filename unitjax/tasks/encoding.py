@@ -136,6 +136,7 @@ def _fit(encoder: Encoder, seconds: dict[Recording, float], channels: int, setti
         for excerpt in np.random.default_rng(settings.seed).permutation(ends[-1]):
             index = int(np.searchsorted(ends, excerpt, "right"))
             start = (excerpt - (ends[index - 1] if index else 0)) * length
+            start = max(min(start, seconds[recordings[index]] - length), 0)  # whole excerpts compile one shape
             with contextlib.suppress(Unreadable):  # it is named when its turn comes
                 for states, _ in encoder.pieces(recordings[index].blocks(encoder.rate, start, length), quantize=False):
                     new = states.swapaxes(0, 1).reshape(-1, sample.shape[1])[: size - count]
@@ -148,7 +149,12 @@ def _fit(encoder: Encoder, seconds: dict[Recording, float], channels: int, setti
         raise UserError(f"{count} frames are too few for {clusters} clusters. Add audio, or lower clusters.")
     log.info("Fitting %d centroids to %s frames", clusters, f"{count:,}")
     model = cluster.MiniBatchKMeans(
-        clusters, batch_size=10_000, reassignment_ratio=0, compute_labels=False, random_state=settings.seed
+        clusters,
+        batch_size=4096,
+        init_size=10 * clusters,
+        reassignment_ratio=0,
+        compute_labels=False,
+        random_state=settings.seed,
     )
     return Units.of_centroids(model.fit(sample[:count]).cluster_centers_, "The fitted model")
 
