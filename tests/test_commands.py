@@ -1,6 +1,7 @@
 import json
 import lzma
 import shlex
+import shutil
 import subprocess
 import sys
 
@@ -11,6 +12,7 @@ import unitjax
 from tests.support import (
     AUDIO,
     DIALOGUE,
+    FIXTURES,
     VOCODER,
     read_json,
     read_jsonl,
@@ -126,3 +128,9 @@ def test_a_missing_extra_gives_its_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     with pytest.raises(UserError, match="pip install 'matplotlib>="):
         unitjax.timeline({"unitA": "0 1"})
+
+
+def test_a_checkpoint_that_is_cut_short_gives_one_line(tmp_path):
+    index = shutil.copytree(FIXTURES / "format1", tmp_path / "run") / "checkpoints/4/params/manifest.ocdbt"
+    index.write_bytes(index.read_bytes()[:40])
+    assert "cut short" in run("evaluate", "--checkpoint=run", cwd=tmp_path, status=1)[1]

@@ -147,6 +147,8 @@ def run(main: Callable[[], int | None]) -> NoReturn:
     log.propagate = False
     # Orbax logs a failed save from each of its threads, and then raises it in ours.
     logging.getLogger("absl").addFilter(lambda record: not record.exc_info)
+    # After a failed read, each of TensorStore's other reads reports to this hook. Our own errors are handled below.
+    sys.excepthook = lambda *error: None
     # Looking for cycles among JAX's modules, while they load and again at exit, costs a command about a second.
     gc.set_threshold(200_000)
     try:

@@ -144,7 +144,7 @@ class UnitModel(TrainedModel):
 
 class TextToUnit(RowTask):
     Config, Model = Config, UnitModel
-    pass_scale = 4
+    pass_scale = 8
 
     def __init__(self, config: Any, assets: Assets, numerics: Numerics):
         super().__init__(config, assets, numerics)

@@ -50,7 +50,7 @@ def read_manifest(path: epath.Path) -> dict[str, Any]:
     with _explaining(f"Cannot read the checkpoint {path}"):
         manifest: Any = ocp.checkpointables_metadata(path).custom_metadata
     if not isinstance(manifest, dict) or not {"format", "task", "config", "assets"} <= manifest.keys():
-        raise UserError(f"{path} is not a unitjax checkpoint.")
+        raise UserError(f"{path} is damaged, or is not a unitjax checkpoint.")
     if manifest["format"] != FORMAT_VERSION:
         raise UserError(f"{path} has format {manifest['format']}, and this release reads {FORMAT_VERSION}. Upgrade it.")
     return manifest
@@ -67,6 +67,8 @@ def read(path: epath.Path) -> Checkpoint:
     manifest = read_manifest(path)
     with _explaining(f"Cannot read the checkpoint {path}"):
         stored = ocp.metadata(path, checkpointable_name="params").metadata
+        if stored is None:
+            raise ValueError("its files are cut short, missing, or Git LFS pointers.")
         on_host = {name: np.broadcast_to(np.zeros((), leaf.dtype), leaf.shape) for name, leaf in stored.items()}
         return Checkpoint(str(path), manifest, ocp.load(path, on_host, checkpointable_name="params"))
 
