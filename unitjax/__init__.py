@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from unitjax.tasks import fit as fit
     from unitjax.tasks import load as load
     from unitjax.tasks.chain import text_to_units as text_to_units
+    from unitjax.tasks.encode_corpus import encode_corpus as encode_corpus
     from unitjax.tasks.encoder import load_encoder as load_encoder
-    from unitjax.tasks.encoding import encode_corpus as encode_corpus
     from unitjax.tasks.minimal_pairs import score_pairs as score_pairs
     from unitjax.tasks.turn_report import compare_turns as compare_turns
     from unitjax.tasks.vocoder import load_vocoder as load_vocoder
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 # Imported on first use, so that commands which need no JAX start at once.
 _HOMES = {
     "compare_turns": "tasks.turn_report",
-    "encode_corpus": "tasks.encoding",
+    "encode_corpus": "tasks.encode_corpus",
     "fit": "tasks",
     "load": "tasks",
     "load_config": "recipes",

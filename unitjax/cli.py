@@ -1,6 +1,7 @@
 """What the commands share: flags from a dataclass, logging, and errors without a traceback."""
 
 import argparse
+import contextlib
 import dataclasses
 import gc
 import logging
@@ -168,6 +169,7 @@ def run(main: Callable[[], int | None]) -> NoReturn:
 
 
 def _fail(message: str, status: int = 1) -> NoReturn:
-    sys.stdout.flush()
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
     print(f"error: {message}", file=sys.stderr, flush=True)
     os._exit(status)  # a normal exit would wait minutes for other hosts, or for the threads of a failed save

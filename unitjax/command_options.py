@@ -9,12 +9,10 @@ from unitjax.data.blocks import BreakMode
 from unitjax.decode.options import DecodeOptions, SearchOptions
 from unitjax.errors import UserError
 from unitjax.files import read_lines
-from unitjax.options import Count, Natural, Positive, Rate, options, refuse_set
+from unitjax.options import Count, Natural, Positive, Rate, Window, options, refuse_set
 
 TaskName = Literal["dialogue", "translation", "speech_to_text", "speech_to_unit", "g2p", "text_to_unit"]
 Marks = tuple[Annotated[str, pydantic.Field(min_length=1)], ...]
-Window = Annotated[int, pydantic.Field(ge=64, le=8192)]
-WINDOW = 1024  # frames: about 20 s, near what the encoders train on
 
 
 @options
@@ -29,8 +27,8 @@ class DialogueGeneration(DecodeOptions):
     """The encoder's layer, if the checkpoint does not record it."""
     centroids: Path | None = None
     """The encoder's centroids, if the checkpoint does not hold them."""
-    window: Window = WINDOW
-    """Frames that the encoder reads at once."""
+    window: Window | None = None
+    """Frames that the encoder reads at once, if the checkpoint does not record it."""
     speaker_files: Marks = ()
     """With an audio file for each speaker: what tells their names apart, such as _A,_B."""
     prompt_frames: Natural | None = None

@@ -7,8 +7,8 @@ from pathlib import Path
 from tyro.conf import OmitArgPrefixes
 
 from unitjax import cli
-from unitjax.command_options import WINDOW, CorpusOptions, Window
-from unitjax.options import Count, Kernel, Precision, changed_values, options
+from unitjax.command_options import CorpusOptions
+from unitjax.options import Count, Kernel, Precision, Window, changed_values, options
 
 
 @options
@@ -25,8 +25,8 @@ class Arguments:
     """The layer to quantise, from 1; by default that of the centroids, or else the middle one."""
     centroids: Path | None = None
     """A .npy or km.bin file, or a folder that encode wrote. Without it, k-means is fitted."""
-    window: Window = WINDOW
-    """Frames that the encoder reads at once. fairseq's scripts read 5000."""
+    window: Window | None = None
+    """Frames that the encoder reads at once; by default as for the centroids, or else 1024."""
     corpus: OmitArgPrefixes[CorpusOptions] = dataclasses.field(default_factory=CorpusOptions)
     precision: Precision = "auto"
     """The type of matrix products' operands; auto is bfloat16 where that is faster."""
@@ -37,14 +37,15 @@ class Arguments:
 def main() -> None:
     arguments = cli.parse(Arguments, "encode")
     from unitjax.data.units import Units
+    from unitjax.tasks.encode_corpus import encode_corpus
     from unitjax.tasks.encoder import load_encoder
-    from unitjax.tasks.encoding import encode_corpus
 
+    earlier = Units.in_folder(arguments.output)
     encoder = load_encoder(
         arguments.encoder,
-        arguments.layer or Units.in_folder(arguments.output).layer,
+        arguments.layer or earlier.layer,
         arguments.centroids,
-        window=arguments.window,
+        window=arguments.window or earlier.window,
         precision=arguments.precision,
         attention_kernel=arguments.attention_kernel,
     )

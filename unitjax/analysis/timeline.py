@@ -20,8 +20,8 @@ _EVENT_COLOURS = {"pause": "#dddddd", "gap": "#f7e58a", "overlap": "#b9e4c9"}
 class Conversation(UnitRecord):
     """A dict of unit strings that a notebook shows as a timeline."""
 
-    def __init__(self, channels: Any = (), units: Units | None = None, prompt_frames: int = 0):
-        super().__init__(channels, units)
+    def __init__(self, channels: Any = (), units: Units | None = None, prompt_frames: int = 0, *, heard: bool = False):
+        super().__init__(channels, units, heard=heard)
         self.prompt_frames = prompt_frames
 
     def _repr_png_(self) -> bytes | None:

@@ -70,5 +70,5 @@ def _check_layout(entries: list[Entry]) -> None:
         raise UserError(f"{first.place}: the phones seem to come first. Put the word before them.")
     if len(entries) > _FEWEST_TO_JUDGE and len(entries[1].phonemes.split()) + len(entries[2].phonemes.split()) > 2:
         others = {phone for entry in itertools.islice(entries, 1, None) for phone in entry.phonemes.split()}
-        if len(others) < len(entries) and others.isdisjoint(first.phonemes.split()):
+        if len(others) < len(entries) and others.isdisjoint(first.phonemes.split()) and first.graphemes[0] not in "<[!":
             raise UserError(f"{first.place}: this looks like a title, not a word and its phones. Remove it.")

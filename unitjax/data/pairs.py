@@ -6,7 +6,7 @@ import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,13 +19,11 @@ from unitjax.data.sequences import Arrays, Split
 from unitjax.data.text import Shard, cached_text
 from unitjax.errors import UserError
 from unitjax.files import read_lines
-from unitjax.options import Count, Natural, options
+from unitjax.options import Count, Natural, Subwords, options
 
 log = logging.getLogger(__name__)
 
 _FEWEST_TO_JUDGE = 10
-
-Subwords = Literal["subword_nmt", "sentencepiece"]
 
 
 @options
@@ -80,7 +78,13 @@ def infer_pair(folder: Path, split: str, source: str | None = None, target: str 
 
 
 def open_sides(
-    folder: Path, split: str, pair: Pair, form: corpus.Format = "auto", read_text: Callable[[Path], Shard] = cached_text
+    folder: Path,
+    split: str,
+    pair: Pair,
+    form: corpus.Format = "auto",
+    read_text: Callable[[Path], Shard] = cached_text,
+    *,
+    sharded: bool = True,
 ) -> tuple[list[Shard], list[Shard]]:
     """The numbered shards of the source and of the target. Both are empty if the split is not there."""
     infixes = [f".{pair.source}-{pair.target}", f".{pair.target}-{pair.source}", "", f".{pair.source}-None"]
@@ -93,7 +97,7 @@ def open_sides(
 
     sources: list[Shard] = []
     targets: list[Shard] = []
-    for number in itertools.count():
+    for number in itertools.count() if sharded else [0]:
         source, target = (find(f"{split}{number or ''}", language) for language in pair)
         if source is None and target is None:
             break
@@ -138,7 +142,9 @@ class Sentences:
         self.sizes = self.lines.sizes
 
     @classmethod
-    def encode(cls, texts: Sequence[str], dictionary: Dictionary, place: Callable[[int], str]) -> "Sentences":
+    def encode(
+        cls, texts: Sequence[str], dictionary: Dictionary, place: Callable[[int], str], *, refuse: bool = True
+    ) -> "Sentences":
         """Text in another language, letter case or tokenisation shows as unknown words."""
         words = [text.split() for text in texts]
         unknown = [
@@ -147,7 +153,7 @@ class Sentences:
         if unknown:
             total, examples = sum(map(len, words)), ", ".join(repr(word[:20]) for _, word in unknown[:5])
             problem = f"{place(unknown[0][0])}: {len(unknown)} of {total} words are unknown, such as {examples}."
-            if len(unknown) > max(total / 2, _FEWEST_TO_JUDGE):
+            if refuse and len(unknown) > max(total / 2, _FEWEST_TO_JUDGE):
                 raise UserError(f"{problem} Tokenise the text as the training data was.")
             log.warning("%s They are read as <unk>.", problem)
         return cls(Lines.of(np.append(dictionary.encode(own), EOS) for own in words), place)

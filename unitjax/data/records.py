@@ -23,11 +23,11 @@ _LABELS = ("audio", "id", "name", "rank", "sample", "score", "wav")
 
 
 class UnitRecord(dict[str, Any]):
-    """A plain dict that knows what its `units` are."""
+    """A plain dict that knows what its `units` are, and whether an encoder `heard` them."""
 
-    def __init__(self, channels: Any = (), units: Units | None = None):
+    def __init__(self, channels: Any = (), units: Units | None = None, *, heard: bool = False):
         super().__init__(channels)
-        self.units = units or Units()
+        self.units, self.heard = units or Units(), heard
 
 
 def units_of(dialogue: Any) -> Units:
@@ -146,7 +146,7 @@ class Codec:
 
     def _encode_channel(self, record: Record, channel: str, place: str, allow_free: bool) -> list[int]:
         known, ids = self._ids[channel], []
-        heard = units_of(record).centroids  # an encoder can give a unit that the model never met, and it is no typo
+        heard = getattr(record, "heard", False)  # an encoder can give a unit that the model never met: that is no typo
         for frame, symbol in enumerate(channel_symbols(record, channel, place), 1):
             if symbol in known:
                 ids.append(known[symbol])

@@ -14,7 +14,7 @@ import numpy as np
 from unitjax.data.audio import read_array
 from unitjax.errors import UserError
 from unitjax.files import read_json, replacing
-from unitjax.options import Count, Natural, Positive, options
+from unitjax.options import Count, Natural, Positive, Window, options
 
 FILE, CENTROIDS, ASSET = "units.json", "centroids.npy", "unit_identity"
 FRAME_RATE = 50.0  # of units that do not state theirs
@@ -23,6 +23,7 @@ _IDENTITY = {
     "layer": "layer",
     "encoder_digest": "encoder",  # of its layer too
     "centroids_digest": "centroids",
+    "window": "window",
     "frame_rate": "frame rate",
 }
 
@@ -34,6 +35,7 @@ class Units:
     encoder: str | None = None
     encoder_digest: str | None = None
     layer: Count | None = None
+    window: Window | None = None
     clusters: Count | None = None
     centroids_digest: str | None = None
     frame_rate: Positive | None = None

@@ -2,11 +2,11 @@
 
 import functools
 import logging
-from typing import Annotated, Literal
+from typing import Annotated
 
 import pydantic
 
-from unitjax.options import Count, Natural, Positive, Weight, options, refuse_set
+from unitjax.options import Count, Natural, Positive, Subwords, Weight, options, refuse_set
 
 _SAMPLING_ONLY = ("samples", "top_k", "top_p")
 _BEAM_ONLY = ("lenpen", "unnormalized")
@@ -94,7 +94,7 @@ class SearchOptions:
     """Taken off the log-probability of <unk>."""
     no_repeat_ngram_size: Annotated[Natural, pydantic.Field(le=64)] = 0
     """Never repeat a sequence of this many symbols."""
-    post_process: Literal["subword_nmt", "sentencepiece"] | None = None
+    post_process: Subwords | None = None
     """Join subwords of this kind in the output, if the model does not already."""
     max_tokens: Count | None = None
     """Rows times their source's width in one batch, over all devices; by default what fits in memory."""

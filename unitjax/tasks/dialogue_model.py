@@ -110,17 +110,21 @@ class DialogueModel:
         if not options.encoder:
             raise UserError(f"{path} is audio, which needs --encoder={self.units.encoder or 'NAME'}.")
         precision: Any = np.dtype(self._numerics.dtype).name
-        layer, centroids = options.layer or self.units.layer, options.centroids or self.units
-        encoder = load_encoder(options.encoder, layer, centroids, window=options.window, precision=precision)
+        encoder = load_encoder(
+            options.encoder,
+            options.layer or self.units.layer,
+            options.centroids or self.units,
+            window=options.window or self.units.window,
+            precision=precision,
+            attention_kernel=self._numerics.kernel,
+        )
         encoder.units.check(self.units, "the encoder", self._origin)
         for recording in find_recordings(path, options.speaker_files):
             place, heard = str(recording.paths[0]), encoder.encode(recording.paths, frames=options.prompt_frames)
             if len(heard) != len(self.channels):
                 raise UserError(f"{place} has {len(heard)} channel(s), and the model {len(self.channels)}.")
-            yield (
-                place,
-                UnitRecord(zip(["audio", *self.channels], [recording.name, *heard.values()], strict=True), heard.units),
-            )
+            channels = dict(zip(self.channels, heard.values(), strict=True))
+            yield place, UnitRecord({"audio": recording.name} | channels, heard=True)
 
     def _continue(self, records: Sequence[tuple[str, Record]], options: DialogueGeneration) -> Iterator[Record]:
         encoded, nbest = (self.codec.encode(record, place, allow_free=True) for place, record in records), options.nbest

@@ -28,7 +28,11 @@ class Duplex:
             raise UserError("frames is a count from 0 up, for a step in which nothing is given.")
         rows = {name: channel_symbols(record, name, place) for name in record}
         size = max(map(len, rows.values()), default=1 if frames is None else frames)
-        whole = UnitRecord({x: rows.get(x, [SPECIALS[UNK]] * size) for x in self._channels}, units_of(given))
+        whole = UnitRecord(
+            {x: rows.get(x, [SPECIALS[UNK]] * size) for x in self._channels},
+            units_of(given),
+            heard=getattr(given, "heard", False),
+        )
         filled = self._stream.push(self._codec.encode(whole, place, allow_free=True))
         self.frames += size
         return self._codec.decode(filled)

@@ -10,7 +10,6 @@ import numpy as np
 
 from unitjax import runtime
 from unitjax.analysis.timeline import Conversation
-from unitjax.command_options import WINDOW
 from unitjax.data import units as unit_files
 from unitjax.data.activity import levels
 from unitjax.data.audio import Audio, as_floats, read_array
@@ -26,6 +25,7 @@ from unitjax.models.wav2vec import Wav2Vec, nearest
 from unitjax.options import Kernel, Precision
 from unitjax.sharding import AcrossRows, device_mesh, place
 
+_WINDOW = 1024  # frames: about 20 s, near what these models train on
 _MARGIN = 48  # frames on each side of a window that are only context
 _WIDTH_UNIT = 128
 
@@ -46,6 +46,7 @@ class Encoder:
             encoder=Path(name).resolve().name if Path(name).expanduser().exists() else name,
             encoder_digest=unit_files.digest(*(params[f"{name}.weight"] for name in ("projection", last))),
             layer=shape.depth,
+            window=window,
             frame_rate=self.rate / shape.hop,
         )
         self._centroids = None
@@ -73,7 +74,7 @@ class Encoder:
         """A string of units for each channel (unitA, unitB and so on), perhaps of only the first `frames`."""
         rows = self._whole(audio, rate, quantize=True, frames=frames).tolist()
         strings = (" ".join(map(str, row)) for row in rows)
-        return Conversation(zip(channel_names(len(rows)), strings, strict=True), self.units)
+        return Conversation(zip(channel_names(len(rows)), strings, strict=True), self.units, heard=True)
 
     def pieces(self, blocks: Iterable[np.ndarray], *, quantize: bool) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """For samples [channel, time] of any length: units or states, and loudness, a window at a time."""
@@ -133,7 +134,7 @@ def load_encoder(
     layer: int | None = None,
     centroids: PathLike | Units | None = None,
     *,
-    window: int = WINDOW,
+    window: int | None = None,
     precision: Precision = "auto",
     attention_kernel: Kernel = "auto",
 ) -> Encoder:
@@ -141,15 +142,14 @@ def load_encoder(
 
     `centroids` is a .npy or km.bin file, a folder that `encode` wrote, or a model's `units`. `layer` counts
     from 1; by default it is that of the centroids or, without any, the middle one. `window` is how many
-    frames it reads at once.
+    frames it reads at once; by default as for the centroids, or else 1,024.
     """
-    if window not in range(64, 8193):
-        raise UserError("window must be from 64 to 8192 frames.")
     runtime.use_compile_cache()
     origin = "the model" if isinstance(centroids, Units) else centroids
     units = read_units(Path(centroids).expanduser()) if isinstance(centroids, str | os.PathLike) else centroids
     if units and units.centroids and layer is None and (layer := units.layer) is None:
         raise UserError(f"{origin} does not say which layer it was fitted on. Give layer: 12 for dGSLM's Fisher units.")
+    window = Units(window=window).window or (units and units.window) or _WINDOW
     encoder = Encoder(os.fspath(name), layer, window, runtime.choose_numerics(precision, attention_kernel))
     runtime.release_free_memory()
     if units:

@@ -169,6 +169,8 @@ class SequenceModel(TrainedModel, abc.ABC):
 
     def _joining(self, options: SearchOptions) -> Any:
         """How subwords are still to be joined, after what the task does itself."""
+        if options.post_process and not self.task.writes_unknown:
+            raise UserError("post_process has no effect: this model writes units.")
         if self.task.subwords and options.post_process not in (None, self.task.subwords):
             raise UserError(f"Leave out post_process: this model joins its own subwords ({self.task.subwords}).")
         return None if self.task.subwords else options.post_process

@@ -52,7 +52,9 @@ class TranslationModel(SequenceModel):
     def output_lines(self, path: Path, options: SequenceGeneration) -> Iterator[str]:
         prefixes = options.read_prefixes(sum(1 for _ in pairs.input_lines(path))) if options.prefixes else None
         for first, lines in in_groups(pairs.input_lines(path)):
-            sources = Sentences.encode(lines, self.dictionaries["source"], functools.partial(_line, path, first))
+            sources = Sentences.encode(
+                lines, self.dictionaries["source"], functools.partial(_line, path, first), refuse=not first
+            )
             own = prefixes and prefixes[first : first + len(lines)]
             for number, hypotheses in enumerate(
                 self._run(sources, options, own, first * (options.samples or 1)), first
@@ -113,8 +115,7 @@ class Translation(SequenceTask):
         return any(pairs.open_sides(data.folder(generated.language_pair), split, self._pair, data.dataset_impl))
 
     def open(self, data: DataConfig, split: str, *, training: bool) -> Split:
-        """Only training joins numbered shards: fairseq-preprocess names a second test set test1."""
-        sources, targets = (shards if training else shards[:1] for shards in _open(data, split, self._pair))
+        sources, targets = _open(data, split, self._pair)
         return pairs.paired(
             data,
             Sentences.of_shards(sources, self.dictionaries["source"], _ORIGIN),
@@ -139,8 +140,9 @@ class Translation(SequenceTask):
 
 
 def _open(data: DataConfig, split: str, pair: Pair) -> tuple[list[Any], list[Any]]:
+    """Only the training split has numbered shards: fairseq-preprocess names a second test set test1."""
     folder = data.folder(generated.language_pair)
-    sides = pairs.open_sides(folder, split, pair, data.dataset_impl)
+    sides = pairs.open_sides(folder, split, pair, data.dataset_impl, sharded=split == data.train_subset)
     for language, shards in zip(pair, sides, strict=True):
         if not any(len(shard.file.sizes) for shard in shards):
             raise UserError(

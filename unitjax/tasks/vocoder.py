@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -12,8 +13,9 @@ from tqdm.auto import tqdm
 
 from unitjax import runtime
 from unitjax.data.collate import overlapping, padded_batches
-from unitjax.data.recordings import is_audio
-from unitjax.data.records import Record, as_record, channel_symbols, unit_channels, units_of
+from unitjax.data.manifest import Manifest
+from unitjax.data.recordings import find_recordings, is_audio
+from unitjax.data.records import Record, as_record, channel_symbols, read_records, unit_channels, units_of
 from unitjax.data.units import Units
 from unitjax.errors import UserError, optional
 from unitjax.files import PathLike, check_output, json_line, replacing, writing_lines
@@ -89,6 +91,22 @@ class Vocoder:
                 )
             self._write(self._numbers(first[0][1], first[0][0], channels), scratch)
 
+    def write_outputs(self, model: Any, source: Path, options: Any, output: Path) -> None:
+        """Speaks what a model generates from a file. Whatever does not fit is refused before that work."""
+        task, channels = model.config.task, getattr(model, "channels", None)
+        if task not in ("dialogue", "speech_to_unit", "text_to_unit"):
+            raise UserError(f"A {task} model writes plain lines. If they are units, run unitjax.vocode on them.")
+        self.check(getattr(model, "units", Units()), model)
+        self.vocode([[]] * len(channels or ["unit"]))
+        if is_audio(output) and _gives_several(task, source, options):
+            raise UserError(f"There will be several results, so the output must be a folder, not {output}.")
+
+        def records() -> Iterator[tuple[str, Record]]:
+            for number, line in enumerate(model.output_lines(source, options), 1):
+                yield f"Result {number}", json.loads(line)
+
+        self.write(records(), output, channels, source)
+
     def _write(self, rows: Sequence[np.ndarray], path: Path) -> None:
         soundfile = optional("soundfile", "audio")
         if max(map(len, rows)) * len(rows) * self.shape.hop * 2 >= 2**32:
@@ -143,6 +161,16 @@ class Vocoder:
             row: Any = {"units": window, "speaker": np.int32(speaker), "length": np.int32(len(window))}
             ((_, batch),) = padded_batches([row], [len(window)], 1, self._mesh.size, _WIDTH_UNIT)
             yield compute(batch, self._params)[0, kept.start * per_frame : kept.stop * per_frame]
+
+
+def _gives_several(task: str, source: Path, options: Any) -> bool:
+    if any((getattr(options, name, None) or 1) > 1 for name in ("samples", "nbest")):
+        return True
+    if getattr(options, "encoder", None):
+        return len(find_recordings(source, options.speaker_files)) > 1
+    if not source.is_file() or is_audio(source) or source.suffix == ".npy":  # a pipe can be read only once
+        return False
+    return len(list(read_records(source)) if task == "dialogue" else Manifest.read(source)) > 1
 
 
 def _side_by_side(channels: Sequence[np.ndarray], size: int) -> np.ndarray:
