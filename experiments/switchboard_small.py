@@ -1,4 +1,4 @@
-"""A small dGSLM for real dialogue, to compare with fairseq. docs/performance.md has the result.
+"""A small dGSLM for real dialogue, to compare with fairseq. docs/results.md has the result.
 
 python -m unitjax.train --config=experiments/switchboard_small.py --config.data.path=DIR
 """
