@@ -19,16 +19,23 @@ def compile_cache():
     from unitjax.runtime import use_compile_cache
 
     use_compile_cache()
+    compile_quickly(True)
+
+
+def compile_quickly(wanted):
+    import jax
+
+    quick = wanted and jax.default_backend() == "cpu"
+    jax.config.update("jax_disable_most_optimizations", quick)
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(quick)
 
 
 @pytest.fixture(autouse=True)
-def quick_compilation(request, monkeypatch):
+def optimization(request):
     """Tiny models spend their time compiling. Tests of rounding, and those that really train, get the real code."""
-    import jax
-
-    real = jax.default_backend() != "cpu" or any(word in request.node.nodeid for word in ("bfloat16", "learn"))
-    jax.config.update("jax_disable_most_optimizations", not real)
-    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(not real))
+    compile_quickly(not any(word in request.node.nodeid for word in ("bfloat16", "learn")))
+    yield
+    compile_quickly(True)  # shared fixtures must round as the tests that use them do
 
 
 @pytest.fixture
