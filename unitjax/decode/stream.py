@@ -5,6 +5,7 @@ into a second cache as the first half of the next window, a few frames at a time
 """
 
 import functools
+import gc
 from collections.abc import Callable
 from typing import Any
 
@@ -60,10 +61,17 @@ class Stream:
         self._length = self._next_length = 0
         self._holds = Holds(*np.zeros((2, 1, 1, channels, 1), np.int32))
         self._salter = sampling.Salter(np.zeros(1))
-        # Both programs are compiled now, and not while somebody is waiting for an answer.
-        self._extend(self._frames[:, :0])
+        self._rehearse()
+
+    def _rehearse(self) -> None:
+        """Compiles and runs both programs, and collects the garbage of that, before anybody waits for an answer."""
+        start = self._frames, self._holds, sampling.Salter(np.zeros(1))
+        self._extend(self._frames[:, :1])
         self._catch_up()
         jax.block_until_ready(self._next_cache)
+        self._frames, self._holds, self._salter = start
+        self._length = self._next_length = 0
+        gc.collect()
 
     def push(self, given: np.ndarray) -> np.ndarray:
         """Frames [C, T], negative where the model chooses, with those filled in."""
