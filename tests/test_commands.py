@@ -133,4 +133,23 @@ def test_a_missing_extra_gives_its_install_command(monkeypatch):
 def test_a_checkpoint_that_is_cut_short_gives_one_line(tmp_path):
     index = shutil.copytree(FIXTURES / "format1", tmp_path / "run") / "checkpoints/4/params/manifest.ocdbt"
     index.write_bytes(index.read_bytes()[:40])
-    assert "cut short" in run("evaluate", "--checkpoint=run", cwd=tmp_path, status=1)[1]
+    (line,) = run("evaluate", "--checkpoint=run", cwd=tmp_path, status=1)[1].splitlines()
+    assert "cut short" in line
+
+
+def test_a_read_that_ends_after_its_event_loop_prints_nothing():
+    """After a damaged checkpoint that is a race. Here the read always loses it."""
+    script = """
+import asyncio, tensorstore
+from unitjax import UserError, cli
+
+def main():
+    (promise, read), loop = tensorstore.Promise.new(), asyncio.new_event_loop()
+    loop.run_until_complete(asyncio.wait([asyncio.ensure_future(read, loop=loop)], timeout=0.01))
+    loop.close()
+    promise.set_exception(ValueError())
+    raise UserError("damaged")
+
+cli.run(main)
+"""
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr == "error: damaged\n"

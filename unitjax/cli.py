@@ -146,10 +146,7 @@ def run(main: Callable[[], int | None]) -> NoReturn:
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
     log.propagate = False
-    # Orbax logs a failed save from each of its threads, and then raises it in ours.
-    logging.getLogger("absl").addFilter(lambda record: not record.exc_info)
-    # After a failed read, each of TensorStore's other reads reports to this hook. Our own errors are handled below.
-    sys.excepthook = lambda *error: None
+    _hide_echoes()
     # Looking for cycles among JAX's modules, while they load and again at exit, costs a command about a second.
     gc.set_threshold(200_000)
     try:
@@ -166,6 +163,18 @@ def run(main: Callable[[], int | None]) -> NoReturn:
         if "RESOURCE_EXHAUSTED" in str(error):
             _fail("Out of memory. Lower max_tokens; in training, raise train.update_freq to match.")
         _fail(traceback.format_exc())
+
+
+def _hide_echoes() -> None:
+    """Orbax raises a failed save or read in our thread. Its threads, and the reads that it abandons, report it too."""
+
+    def report(unraisable: Any) -> None:
+        if str(unraisable.exc_value) != "Event loop is closed":
+            sys.__unraisablehook__(unraisable)
+
+    sys.unraisablehook = report
+    logging.getLogger("asyncio").disabled = True
+    logging.getLogger("absl").addFilter(lambda x: not (x.exc_info or str(x.msg).startswith("Failed to get metadata")))
 
 
 def _fail(message: str, status: int = 1) -> NoReturn:
