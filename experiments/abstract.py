@@ -11,7 +11,7 @@ from unitjax.data.targets import run_targets
 from unitjax.models.numerics import Numerics
 from unitjax.sharding import EVERYWHERE
 from unitjax.tasks.base import dictionary_assets
-from unitjax.tasks.dialogue import Dialogue
+from unitjax.tasks.dialogue.task import Dialogue
 from unitjax.training.step import BATCH, abstract_state, compile_update
 
 

@@ -88,10 +88,17 @@ def test_a_mistake_in_a_config_file_is_explained_with_its_line(tmp_path):
         unitjax.load_config("dgslm", {"data.sample_break_mode": "EOS"})
 
 
-def test_commands_start_without_jax():
-    code = "import sys, unitjax.train, unitjax.evaluate, unitjax.generate, unitjax.preprocess, unitjax.convert\n"
-    code += "import unitjax.unitize, unitjax.encode, unitjax.vocode, unitjax.turns, unitjax.pairs\n"
-    assert subprocess.check_output([sys.executable, "-c", code + "print('jax' in sys.modules)"], text=True) == "False\n"
+def test_a_refused_run_leaves_no_folder(tmp_path):
+    with pytest.raises(UserError, match="nowhere"):
+        unitjax.fit(unitjax.load_config("dgslm", {"data.path": tmp_path / "nowhere"}), tmp_path / "run")
+    assert not list(tmp_path.iterdir())
+
+
+def test_data_for_a_checkpoint_that_needs_none_is_pointed_out(caplog):
+    unitjax.load(DIALOGUE / "dlm5.pt", data=DIALOGUE / "bin")
+    assert "no effect" not in caplog.text
+    unitjax.load(FIXTURES / "format1", data=DIALOGUE / "bin")
+    assert "data has no effect" in caplog.text
 
 
 def test_bfloat16_is_within_half_a_percent_of_float32():

@@ -8,27 +8,27 @@ from unitjax.errors import UserError as UserError
 if TYPE_CHECKING:
     from unitjax.analysis.timeline import timeline as timeline
     from unitjax.analysis.turns import turn_taking as turn_taking
+    from unitjax.audio.corpus import encode_corpus as encode_corpus
+    from unitjax.audio.encoder import load_encoder as load_encoder
+    from unitjax.audio.vocoder import load_vocoder as load_vocoder
     from unitjax.recipes import load_config as load_config
-    from unitjax.tasks import fit as fit
-    from unitjax.tasks import load as load
-    from unitjax.tasks.chain import text_to_units as text_to_units
-    from unitjax.tasks.encode_corpus import encode_corpus as encode_corpus
-    from unitjax.tasks.encoder import load_encoder as load_encoder
-    from unitjax.tasks.minimal_pairs import score_pairs as score_pairs
-    from unitjax.tasks.turn_report import compare_turns as compare_turns
-    from unitjax.tasks.vocoder import load_vocoder as load_vocoder
+    from unitjax.tasks.dialogue.minimal_pairs import score_pairs as score_pairs
+    from unitjax.tasks.dialogue.turn_report import compare_turns as compare_turns
+    from unitjax.tasks.registry import fit as fit
+    from unitjax.tasks.registry import load as load
+    from unitjax.tasks.text_to_unit.chain import text_to_units as text_to_units
 
 # Imported on first use, so that commands which need no JAX start at once.
 _HOMES = {
-    "compare_turns": "tasks.turn_report",
-    "encode_corpus": "tasks.encode_corpus",
-    "fit": "tasks",
-    "load": "tasks",
+    "compare_turns": "tasks.dialogue.turn_report",
+    "encode_corpus": "audio.corpus",
+    "fit": "tasks.registry",
+    "load": "tasks.registry",
     "load_config": "recipes",
-    "load_encoder": "tasks.encoder",
-    "load_vocoder": "tasks.vocoder",
-    "score_pairs": "tasks.minimal_pairs",
-    "text_to_units": "tasks.chain",
+    "load_encoder": "audio.encoder",
+    "load_vocoder": "audio.vocoder",
+    "score_pairs": "tasks.dialogue.minimal_pairs",
+    "text_to_units": "tasks.text_to_unit.chain",
     "timeline": "analysis.timeline",
     "turn_taking": "analysis.turns",
 }

@@ -33,8 +33,12 @@ class ModelArguments:
     attention_kernel: Kernel = "auto"
     """auto is cudnn on a GPU, splash on a TPU, and otherwise blockwise."""
 
-    def load(self, data: str | None, task: str | None = None) -> Any:
-        from unitjax.tasks import load
+    def load_for(self, folder: str | Path | None, task: str | None = None) -> Any:
+        """To run on a data folder, in which a .pt file may also find its dictionaries."""
+        return self.load(folder if any(Path(x).expanduser().is_file() for x in self.checkpoint) else None, task)
+
+    def load(self, data: str | Path | None, task: str | None = None) -> Any:
+        from unitjax.tasks.registry import load
 
         model = load(self.checkpoint, data, precision=self.precision, attention_kernel=self.attention_kernel)
         if task not in (None, model.config.task):
@@ -58,7 +62,7 @@ class VocoderArguments:
             refuse_set(self, ("vocoder_cfg", "speakers", "dur_prediction"), "has no effect without a vocoder")
 
     def load(self) -> Any:
-        from unitjax.tasks.vocoder import load_vocoder
+        from unitjax.audio.vocoder import load_vocoder
 
         return load_vocoder(
             str(self.vocoder), self.vocoder_cfg, speakers=self.speakers, dur_prediction=self.dur_prediction

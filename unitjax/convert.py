@@ -20,7 +20,7 @@ class Arguments:
 
 def main() -> None:
     arguments = cli.parse(Arguments, "convert")
-    from unitjax.tasks import export
+    from unitjax.tasks.registry import export
 
     export(arguments.checkpoint, arguments.output, data=arguments.data, average=arguments.average)
     print(f"Wrote {arguments.output}")

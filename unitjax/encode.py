@@ -36,9 +36,9 @@ class Arguments:
 
 def main() -> None:
     arguments = cli.parse(Arguments, "encode")
+    from unitjax.audio.corpus import encode_corpus
+    from unitjax.audio.encoder import load_encoder
     from unitjax.data.units import Units
-    from unitjax.tasks.encode_corpus import encode_corpus
-    from unitjax.tasks.encoder import load_encoder
 
     earlier = Units.in_folder(arguments.output)
     encoder = load_encoder(

@@ -25,7 +25,7 @@ class Arguments:
 def main() -> None:
     arguments = cli.parse_common(Arguments, "evaluate")
     leader = arguments.hosts.join()
-    model = arguments.model.load(arguments.data)
+    model = arguments.model.load_for(arguments.data)
     settings = cli.parse_for_task(Arguments, "evaluate", model.config.task)
     metrics = model.evaluate(arguments.data, arguments.split, **changed_values(settings))
     if leader:

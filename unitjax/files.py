@@ -99,6 +99,19 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
+@contextlib.contextmanager
+def locked(path: PathLike, refusal: str) -> Iterator[None]:
+    """Holds a lock file, unless another process does."""
+    import filelock  # it imports asyncio, which --help has no time for
+
+    try:
+        held = filelock.FileLock(path).acquire(blocking=False)
+    except filelock.Timeout:
+        raise UserError(refusal) from None
+    with held:
+        yield
+
+
 def check_output(path: Path | None, source: Path) -> None:
     if not source.exists():
         raise UserError(f"{source} does not exist.")

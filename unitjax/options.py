@@ -21,6 +21,7 @@ Rate = Annotated[float, pydantic.Field(ge=0, lt=1)]
 
 Folder = Annotated[str | None, pydantic.BeforeValidator(lambda x: os.fspath(x) if isinstance(x, os.PathLike) else x)]
 Window = Annotated[int, pydantic.Field(ge=64, le=8192)]  # frames that an audio encoder reads at once
+Activation = Literal["relu", "gelu", "gelu_accurate", "gelu_fast", "swish", "tanh", "linear"]
 Subwords = Literal["subword_nmt", "sentencepiece"]
 SampleRate = Annotated[int, pydantic.Field(ge=1000, le=384_000)]
 

@@ -27,7 +27,7 @@ def main() -> None:
     arguments = cli.parse(Arguments, "pairs")
     with writing_lines(arguments.output, arguments.input) as write:
         records = dict(read_records(arguments.input))
-        from unitjax.tasks.minimal_pairs import score_pairs
+        from unitjax.tasks.dialogue.minimal_pairs import score_pairs
 
         model = arguments.load(arguments.data, "dialogue")
         found = score_pairs(model, list(records.values()), arguments.silence, list(records))

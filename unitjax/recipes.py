@@ -1,7 +1,6 @@
 """Finds a config file, runs it, and changes options in what it returns."""
 
 import dataclasses
-import os
 import runpy
 import traceback
 from collections.abc import Mapping
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from unitjax.errors import UserError, suggestion
+from unitjax.files import PathLike
 from unitjax.options import flatten
 
 
@@ -19,7 +19,7 @@ def shipped_configs() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("[!_]*.py"))}
 
 
-def load_config(name: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Any:
+def load_config(name: PathLike, overrides: Mapping[str, Any] | None = None) -> Any:
     """The config of a Python file or a shipped recipe, with `overrides` such as `{"data.path": "units"}`."""
     shipped, path = shipped_configs(), Path(name)
     if not path.is_file():

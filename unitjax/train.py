@@ -55,7 +55,7 @@ def parse() -> tuple[Any, str]:
 def main() -> int:
     arguments, workdir = parse()
     leader = arguments.hosts.join(preemptible=True)
-    from unitjax.tasks import fit
+    from unitjax.tasks.registry import fit
 
     outcome = fit(arguments.config, workdir)
     if outcome.stopped_by:

@@ -33,7 +33,7 @@ class Arguments(cli.ModelArguments):
 
 def main() -> None:
     arguments = cli.parse(Arguments, "turns")
-    from unitjax.tasks.turn_report import compare_turns, describe_turns
+    from unitjax.tasks.dialogue.turn_report import compare_turns, describe_turns
 
     data, split, settings = arguments.data, arguments.split, changed_values(arguments.continuations)
     if arguments.output:  # what would fail after the work fails before it
@@ -43,7 +43,7 @@ def main() -> None:
     if arguments.checkpoint:
         if arguments.speaker_files:
             raise UserError("speaker_files is for audio, and a model continues units.")
-        model = arguments.load(str(data) if data else None, "dialogue")
+        model = arguments.load_for(data, "dialogue")
         report = compare_turns(model, data, split, silent_units=arguments.silent_units, **settings)
     elif data is None:
         raise UserError("Give --data, --checkpoint or both.")

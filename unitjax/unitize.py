@@ -32,7 +32,7 @@ class Arguments:
 def main() -> None:
     arguments = cli.parse(Arguments, "unitize")
     with writing_lines(arguments.output, arguments.input) as write:
-        from unitjax.tasks.chain import Chain
+        from unitjax.tasks.text_to_unit.chain import Chain
 
         g2p = arguments.g2p and dataclasses.replace(arguments.model, checkpoint=(arguments.g2p,)).load(None, "g2p")
         chain = Chain(arguments.model.load(arguments.data, "text_to_unit"), arguments.lexicon, g2p, arguments.chain)

@@ -47,7 +47,7 @@ def make_model():
     With tied embeddings the model would otherwise pick its input again for ever; a negative norm turns that round.
     """
     import unitjax
-    from unitjax.tasks import read_checkpoint
+    from unitjax.tasks.registry import read_checkpoint
     from unitjax.training import checkpoints
 
     untrained = "checkpoints/checkpoint_last.pt"  # fairseq's, if it takes part

@@ -24,7 +24,7 @@ RECIPES = {
 
 def task_data(precision):
     from unitjax.data.prepare import prepare_pair
-    from unitjax.tasks import read_checkpoint
+    from unitjax.tasks.registry import read_checkpoint
 
     manifest = read_checkpoint("multi30k").manifest
     for side, text in manifest["assets"]["dictionaries"].items():
@@ -70,7 +70,7 @@ def write_speech(folder, random):
 def task_weights(precision):
     """Our trained translation weights under fairseq's names. Converting their indices shows where each belongs."""
     from unitjax.interop.fairseq import FairseqCheckpoint
-    from unitjax.tasks import find, read_checkpoint
+    from unitjax.tasks.registry import find, read_checkpoint
 
     if not Path("translation.pt").exists():
         return
@@ -89,13 +89,14 @@ def task_train(precision, name, steps):
     """The trainer's input pipeline and update. The same steps run twice, since the first time compiles."""
     import jax
 
-    from unitjax import runtime, sharding, tasks
+    from unitjax import runtime, sharding
     from unitjax.data.pipeline import Layout, training_batches
+    from unitjax.tasks import registry
     from unitjax.training import step
 
     runtime.use_compile_cache()
     recipe, changes = RECIPES[name]
-    config, kind = unitjax.load_config(recipe, changes | {"train.update_freq": 1}), tasks.find(name)
+    config, kind = unitjax.load_config(recipe, changes | {"train.update_freq": 1}), registry.find(name)
     task = kind(config, kind.gather_assets(config, None), runtime.choose_numerics(precision))
     source, mesh = task.source(config.data, "train", training=True), sharding.device_mesh()
     abstract = step.abstract_state(task.blueprint.shapes, mesh, sharded=False)
@@ -106,13 +107,14 @@ def task_train(precision, name, steps):
     layout = Layout(mesh.size, sharding.local_positions(mesh), 1, (runtime.pass_frames() or 0) * task.pass_scale)
     state, results = fresh(jax.random.key(0)), []
 
-    def run(_):
+    def run(again):
         nonlocal state
         results.clear()
         for batch in training_batches([source], range(steps), layout, 1):
             state, stats = update(state, step.to_devices(batch, mesh), seed)
             results.append(jax.device_get(stats))
-        runtime.release_free_memory()
+            if not again:
+                runtime.release_free_memory()
 
     first, seconds = timed(run, 2)
     total = step.add_up(results)

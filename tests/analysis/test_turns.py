@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import unitjax
 from tests.support import DIALOGUE, read_json, reference_model, write_calls
 from unitjax import UserError
-from unitjax.tasks.turn_report import describe_turns
+from unitjax.tasks.dialogue.turn_report import describe_turns
 
 
 def dialogue(*lanes):

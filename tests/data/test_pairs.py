@@ -15,7 +15,7 @@ from unitjax.data.plan import BatchPlan, Order
 from unitjax.data.prepare import prepare_pair
 from unitjax.data.sequences import decoder_arrays
 from unitjax.models.numerics import Numerics
-from unitjax.tasks.translation import Translation
+from unitjax.tasks.translation.task import Translation
 
 PAIRS = FIXTURES / "pairs"
 DATASET = read_json(PAIRS / "dataset.json")

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from unitjax import UserError
-from unitjax.data.collate import padded_batches, windows
+from unitjax.data.collate import few_shapes, padded_batches, windows
 from unitjax.data.pipeline import Layout, Source, training_batches
 from unitjax.data.plan import BatchPlan
 
@@ -54,6 +54,19 @@ def test_padded_batches_hold_each_example_once_in_whole_units_of_width_and_devic
         assert batch["ones"].sum(1).tolist() == [*lengths[indices], *[0] * (rows - len(indices))]
         seen.extend(indices)
     assert sorted(seen) == list(range(len(lengths)))
+
+
+@given(lengths, st.integers(64, 3000))
+def test_each_width_compiles_once(lengths, budget):
+    batches = list(few_shapes(lengths, budget, 1, unit=64))
+    assert len({(batch.rows, batch.width) for batch in batches}) == len({batch.width for batch in batches})
+
+
+@given(st.integers(1, 200), st.integers(1, 3000), st.integers(1, 4))
+def test_any_number_of_rows_is_dealt_into_passes_near_the_best_length(rows, width, devices):
+    numbers = Layout(devices, tuple(range(devices)), best_frames=2048).local_rows(rows, width)
+    assert numbers.ravel().tolist() == list(range(numbers.size)) and rows <= numbers.size < rows + numbers.shape[1]
+    assert numbers.shape[1] // devices * width <= 3 * 2048
 
 
 def test_a_budget_under_one_row_is_refused():

@@ -15,7 +15,7 @@ from unitjax import UserError
 from unitjax.interop.fairseq import FairseqCheckpoint
 from unitjax.interop.inert import plain
 from unitjax.interop.torch_file import TorchFile
-from unitjax.tasks.dialogue import Dialogue
+from unitjax.tasks.dialogue.task import Dialogue
 
 
 def text(value):

@@ -2,7 +2,8 @@ import jax
 import numpy as np
 import pytest
 
-from unitjax.models.dialogue import DialogueTransformer, ModelConfig, Sizes
+from unitjax.models.dialogue import DialogueTransformer, Sizes
+from unitjax.models.dialogue_config import ModelConfig
 from unitjax.models.dropout import Noise
 from unitjax.models.ensemble import Ensemble
 from unitjax.models.parameters import Blueprint

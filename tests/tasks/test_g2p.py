@@ -91,14 +91,15 @@ def test_every_form_of_lexicon_gives_the_same_entries(tmp_path, text):
     ("text", "message"),
     [
         ("a A\nb,B\n", "line 2: expected a word"),
-        ("My lexicon\n" + "ab A B\n" * 200, "line 1: .* title"),
+        ("My lexicon\n" + "ab A B\n" * 2, "line 1: .* title"),
+        ("Table 1\n" + "ab A B\n" * 200, "line 1: .* title"),
         ('{"a": "b"}', "line 1"),
         ('// exported\n{"text_graphemes": "a", "text": "A"}', "line 2: expected a word"),
         ("cat,K AE T\ndog,D AO G", "not a comma"),
         ("K AE T\tcat\nD AO G\tdog", "phones seem to come first"),
         ("cat\tK AE T\t1532", "Remove that column"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_bad_lexicon_is_named_by_line(tmp_path, text, message):
     (tmp_path / "lexicon").write_text(text)

@@ -14,9 +14,9 @@ from unitjax.interop import speech_dlm
 from unitjax.interop.fairseq import FairseqCheckpoint
 from unitjax.runtime import choose_numerics
 from unitjax.sharding import device_mesh, local_positions, place
-from unitjax.tasks import read_checkpoint
-from unitjax.tasks.dialogue import Dialogue
-from unitjax.training.optimizer import OptimizerConfig
+from unitjax.tasks.dialogue.task import Dialogue
+from unitjax.tasks.registry import read_checkpoint
+from unitjax.training.config import OptimizerConfig
 from unitjax.training.step import State, abstract_state, compile_update, to_devices
 
 close = functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-4)

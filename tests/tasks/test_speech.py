@@ -10,8 +10,8 @@ from tests.support import FIXTURES, read_json, read_jsonl, run
 from tests.tasks.sequence_support import assert_same_hypotheses, batch_of, close, forward
 from unitjax import UserError
 from unitjax.data.prepare_manifests import prepare_manifests
-from unitjax.tasks import read_checkpoint
-from unitjax.tasks.speech_to_text import SpeechToText
+from unitjax.tasks.registry import read_checkpoint
+from unitjax.tasks.speech_to_text.task import SpeechToText
 
 TEXT, UNITS = FIXTURES / "speech2text", FIXTURES / "speech2unit"
 CHECKPOINTS = {TEXT: "s2t_transformer.pt", UNITS: "s2ut_transformer.pt"}

@@ -14,7 +14,8 @@ from unitjax.data import generated
 from unitjax.data.manifest import Manifest
 from unitjax.models.fastspeech import regulate
 from unitjax.models.numerics import Numerics
-from unitjax.tasks.text_to_unit import TextToUnit, UnitModel
+from unitjax.tasks.text_to_unit.model import UnitModel
+from unitjax.tasks.text_to_unit.task import TextToUnit
 from unitjax.training.checkpoints import Checkpoint
 
 ROWS = "id\ttgt_text\tduration\tunit\tpitch\na\tA B\t1 2\t1 1 3\ta.npy\nb\tA B D E A\t2 0 1 3 1\t0 0 1 2 2 2 5\tb.npy\n"

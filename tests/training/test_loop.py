@@ -7,9 +7,10 @@ import pytest
 import unitjax
 from tests.support import DIALOGUE, assert_same_weights, losses, read_jsonl, tiny_config, weights, write_channels
 from unitjax import UserError
-from unitjax.tasks import export, read_checkpoint
+from unitjax.tasks.registry import export, read_checkpoint
 from unitjax.training import loop
-from unitjax.training.optimizer import OptimizerConfig, learning_rate
+from unitjax.training.config import OptimizerConfig
+from unitjax.training.optimizer import learning_rate
 from unitjax.training.run import Run
 
 

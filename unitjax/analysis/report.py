@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import os
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 
 from unitjax.analysis.timeline import add_legend, draw_lanes, new_figure, png
 from unitjax.analysis.turns import EVENTS, TurnTaking, table
-from unitjax.files import replacing
+from unitjax.files import PathLike, replacing
 
 _TIMELINE_SECONDS = 60
 
@@ -47,7 +46,7 @@ class Report:
         lanes[-1].set_xlabel("Seconds")
         return figure
 
-    def write(self, folder: str | os.PathLike[str]) -> None:
+    def write(self, folder: PathLike) -> None:
         """turns.md, turns.json and turns.png."""
         numbers = dataclasses.asdict(self, dict_factory=lambda pairs: {k: x for k, x in pairs if k != "durations"})
         contents = {"md": f"{self}\n".encode(), "json": json.dumps(numbers["turns"], indent=1).encode()}

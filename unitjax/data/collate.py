@@ -1,5 +1,6 @@
 """Batches of examples that are already in memory, in few shapes, and windows over long ones."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -53,14 +54,18 @@ def few_shapes(
 ) -> Iterator[Batch]:
     """Batches whose rows and widths are round numbers, so that other inputs meet the same compiled programs.
 
-    `by_length` is for many examples: it keeps like lengths together, and gives each width a single shape.
+    Each width has a single shape. `by_length` keeps like lengths together.
     """
     widths = np.array([round_up(length, unit) for length in lengths], np.int64)
     budget = max(max_tokens, int(widths.max(initial=1)))
     order = Order(by=np.asarray(lengths) if by_length else None)
-    for batch in BatchPlan(widths, budget, max_rows=max_rows * devices, widths=np.unique(widths), order=order):
-        rows = round_up(batch.rows if by_length else len(batch.indices), devices)
-        yield batch._replace(rows=batch.rows + -batch.rows % devices if rows * batch.width > budget else rows)
+    plan = BatchPlan(widths, budget, max_rows=max_rows * devices, widths=np.unique(widths), even=True, order=order)
+    batches = Counter(batch.width for batch in plan)
+    for batch in plan:
+        rows = round_up(batch.rows, devices)
+        if batches[batch.width] > 1 or rows * batch.width > budget:
+            rows = batch.rows + -batch.rows % devices
+        yield batch._replace(rows=rows)
 
 
 def filled(batch: Batch) -> np.ndarray:

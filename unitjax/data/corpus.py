@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import logging
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,12 +10,10 @@ from typing import Literal
 
 import numpy as np
 
-from unitjax.data.dictionary import EOS, SPECIALS, UNK, Dictionary
+from unitjax.data.dictionary import EOS, SPECIALS, UNK, Dictionary, report_unknown
 from unitjax.data.indexed import idx_path, open_indexed
 from unitjax.data.text import Shard, cached_text, refuse_stray_symbols
 from unitjax.errors import UserError
-
-log = logging.getLogger(__name__)
 
 Format = Literal["auto", "raw", "mmap", "lazy", "cached", "fasta", "huffman"]
 Split = dict[str, list[Shard]]  # by channel
@@ -153,9 +150,7 @@ def check_coverage(shard: Shard, dictionary: Dictionary, origin: str) -> None:
     examples = ", ".join(repr(shard.dictionary.symbols[index][:20]) for index in commonest)
     share = lost.sum() / counts.sum()
     message = f"{100 * share:.3g}% of the tokens of {shard.origin} are not in {origin}, such as {examples}."
-    if share > 0.5:
-        raise UserError(message)
-    log.warning("%s They are read as <unk>.", message)
+    report_unknown(message, lost.sum(), counts.sum())
 
 
 def _checked_ids(shard: Shard, positions: np.ndarray | slice) -> np.ndarray:

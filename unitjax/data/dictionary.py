@@ -1,5 +1,6 @@
 """Symbols and their ids, in fairseq's dictionary format."""
 
+import logging
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,6 +10,8 @@ import numpy as np
 
 from unitjax.errors import UserError
 from unitjax.files import read_lines
+
+log = logging.getLogger(__name__)
 
 SPECIALS = ("<s>", "<pad>", "</s>", "<unk>")
 BOS, PAD, EOS, UNK = range(4)
@@ -110,9 +113,25 @@ class Dictionary:
             table[len(SPECIALS) :] = other.encode(self.symbols[len(SPECIALS) :])
         return table
 
+    def languages(self) -> dict[str, int]:
+        """The id of each language's tag."""
+        tags = ((re.fullmatch(language_tag("(.*)"), symbol), index) for symbol, index in self.ids.items())
+        return {tag[1]: index for tag, index in tags if tag}
+
     def units(self) -> np.ndarray:
         """Which ids stand for real units."""
         return np.array([is_unit(symbol) and self.ids[symbol] == i for i, symbol in enumerate(self.symbols)])
+
+
+def language_tag(language: str) -> str:
+    return f"<lang:{language}>"
+
+
+def report_unknown(problem: str, unknown: int, total: int, advice: str = "", *, tolerated: float = 0) -> None:
+    """Some symbols outside a dictionary are normal. Over half, and over `tolerated`, mean that it is the wrong one."""
+    if unknown > max(total / 2, tolerated):
+        raise UserError(f"{problem} {advice}".rstrip())
+    log.warning("%s They are read as <unk>.", problem)
 
 
 def is_unit(symbol: str) -> bool:

@@ -68,7 +68,14 @@ def _check_layout(entries: list[Entry]) -> None:
         raise UserError(f"{first.place}: put a tab or spaces after the word, not a comma or the like.")
     if all(" " not in x.phonemes for x in sample) and sum(" " in x.graphemes for x in sample) > len(sample) / 2:
         raise UserError(f"{first.place}: the phones seem to come first. Put the word before them.")
-    if len(entries) > _FEWEST_TO_JUDGE and len(entries[1].phonemes.split()) + len(entries[2].phonemes.split()) > 2:
-        others = {phone for entry in itertools.islice(entries, 1, None) for phone in entry.phonemes.split()}
-        if len(others) < len(entries) and others.isdisjoint(first.phonemes.split()) and first.graphemes[0] not in "<[!":
-            raise UserError(f"{first.place}: this looks like a title, not a word and its phones. Remove it.")
+    if _starts_with_title(entries):
+        raise UserError(f"{first.place}: this looks like a title, not a word and its phones. Remove it.")
+
+
+def _starts_with_title(entries: list[Entry]) -> bool:
+    """No other word has the first one's phones, though there are many words, or these are far longer than a phone."""
+    if not any(" " in entry.phonemes for entry in entries[1:10]) or entries[0].graphemes[0] in "<[!":
+        return False
+    own, others = entries[0].phonemes.split(), {phone for entry in entries[1:] for phone in entry.phonemes.split()}
+    many = len(entries) > max(len(others), _FEWEST_TO_JUDGE)
+    return others.isdisjoint(own) and (many or max(map(len, own)) > max(3, *map(len, others)) + 1)

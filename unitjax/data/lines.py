@@ -7,6 +7,12 @@ import numpy as np
 from unitjax.data.dictionary import PAD
 
 
+def locate(ends: np.ndarray, index: int) -> tuple[int, int]:
+    """Of parts that are laid end to end: the one that holds an index, and the index within it."""
+    part = int(np.searchsorted(ends, index, "right"))
+    return part, int(index - (ends[part - 1] if part else 0))
+
+
 class Lines:
     def __init__(self, sizes: np.ndarray, fetch: Callable[[np.ndarray], np.ndarray]):
         """`fetch` gives the values at positions [row, time] of all the lines laid end to end."""

@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -11,17 +10,15 @@ from typing import NamedTuple
 import numpy as np
 
 from unitjax.data import corpus
-from unitjax.data.dictionary import EOS, SPECIALS, UNK, Dictionary
+from unitjax.data.dictionary import EOS, SPECIALS, UNK, Dictionary, report_unknown
 from unitjax.data.examples import ExampleConfig
-from unitjax.data.lines import Lines
+from unitjax.data.lines import Lines, locate
 from unitjax.data.plan import Order
 from unitjax.data.sequences import Arrays, Split
 from unitjax.data.text import Shard, cached_text
 from unitjax.errors import UserError
 from unitjax.files import read_lines
 from unitjax.options import Count, Natural, Subwords, options
-
-log = logging.getLogger(__name__)
 
 _FEWEST_TO_JUDGE = 10
 
@@ -153,18 +150,17 @@ class Sentences:
         if unknown:
             total, examples = sum(map(len, words)), ", ".join(repr(word[:20]) for _, word in unknown[:5])
             problem = f"{place(unknown[0][0])}: {len(unknown)} of {total} words are unknown, such as {examples}."
-            if refuse and len(unknown) > max(total / 2, _FEWEST_TO_JUDGE):
-                raise UserError(f"{problem} Tokenise the text as the training data was.")
-            log.warning("%s They are read as <unk>.", problem)
+            advice = "Tokenise the text as the training data was."
+            report_unknown(problem, len(unknown), total, advice, tolerated=_FEWEST_TO_JUDGE if refuse else total)
         return cls(Lines.of(np.append(dictionary.encode(own), EOS) for own in words), place)
 
     @classmethod
     def of_shards(cls, shards: Sequence[Shard], dictionary: Dictionary, origin: str) -> "Sentences":
-        starts = np.cumsum([0, *(len(shard.file.sizes) for shard in shards)])
+        ends = np.cumsum([len(shard.file.sizes) for shard in shards])
 
         def place(index: int) -> str:
-            number = int(np.searchsorted(starts, index, "right")) - 1
-            return f"{shards[number].origin}, line {index - starts[number] + 1}"
+            number, line = locate(ends, index)
+            return f"{shards[number].origin}, line {line + 1}"
 
         return cls(as_lines(shards, dictionary, origin), place)
 

@@ -8,9 +8,14 @@ from typing import Protocol
 import grain
 import numpy as np
 
+from unitjax.data.lines import locate
 from unitjax.data.plan import Batch, BatchPlan
 
 Arrays = dict[str, np.ndarray]
+
+# At the best length, this share of a pass goes to moving the weights, and as much to missing the cache.
+# The first is the same for any length, and the second grows with it.
+_PASS_COST = 0.15
 
 
 class Examples(Protocol):
@@ -37,8 +42,10 @@ class Layout:
         """This host's row numbers, [pass, row]. Those from `rows` on only fill the shape."""
         per_device = -(-rows // (self.accumulation * self.devices))
         if self.best_frames:
-            fewest = max(self.best_frames // width, 1)
-            per_device = next(size for size in range(min(fewest, per_device), per_device + 1) if per_device % size == 0)
+            sizes = np.arange(1, per_device + 1)
+            length = sizes * width / self.best_frames
+            seconds = -(-rows // (sizes * self.devices)) * (length + _PASS_COST) * (1 + _PASS_COST * length)
+            per_device = int(sizes[seconds.argmin()])
         passes = -(-rows // (per_device * self.devices))
         numbers = np.arange(passes * self.devices * per_device, dtype=np.int32)
         return numbers.reshape(passes, self.devices, per_device)[:, self.local].reshape(passes, -1)
@@ -52,12 +59,12 @@ def read_batch(examples: Examples, batch: Batch, layout: Layout, epoch: int = 0)
     return {name: array.reshape(rows.shape + array.shape[1:]) for name, array in arrays.items()} | {"row": rows}
 
 
-def locate(sources: Sequence[Source], step: int) -> tuple[Source, int, int]:
+def _position(sources: Sequence[Source], step: int) -> tuple[Source, int, int]:
     """The source, epoch and batch of a step. Sources take turns, an epoch each."""
-    bounds = np.cumsum([0] + [len(source.plan) for source in sources])
-    cycle, rest = divmod(step, int(bounds[-1]))
-    turn = int(np.searchsorted(bounds, rest, "right")) - 1
-    return sources[turn], cycle * len(sources) + turn, rest - int(bounds[turn])
+    ends = np.cumsum([len(source.plan) for source in sources])
+    cycle, rest = divmod(step, int(ends[-1]))
+    turn, batch = locate(ends, rest)
+    return sources[turn], cycle * len(sources) + turn, batch
 
 
 def steps_in(sources: Sequence[Source], epochs: int) -> int:
@@ -81,7 +88,7 @@ def training_batches(
     sources: Sequence[Source], steps: range, layout: Layout, seed: int, prefetch: int = 4
 ) -> Iterable[Arrays]:
     def read(step: int) -> Arrays:
-        source, epoch, index = locate(sources, step)
+        source, epoch, index = _position(sources, step)
         return read_batch(source.examples, source.plan.batch(index, seed, epoch), layout, epoch)
 
     return _prefetched(grain.MapDataset.range(steps.start, steps.stop).map(read), prefetch)

@@ -32,7 +32,7 @@ class BatchPlan:
     """Sorts examples into a few buckets of length, each with a fixed number of rows.
 
     Rows times width is at most `max_tokens`. Examples longer than `max_length` are left out.
-    Buckets take their width from `widths`, if it is given.
+    Buckets take their width from `widths`, if it is given. With `even`, their batches are about equally full.
     """
 
     def __init__(
@@ -45,6 +45,7 @@ class BatchPlan:
         buckets: int = 8,
         widths: np.ndarray | None = None,
         row_multiple: int = 1,
+        even: bool = False,
         order: Order | None = None,
     ):
         longest = int(lengths.max(initial=1, where=True if max_length is None else lengths <= max_length))
@@ -60,8 +61,11 @@ class BatchPlan:
         if (repeats := self._arrangement.repeats) is not None:
             self._counts = np.ceil(np.bincount(self._bucket, repeats)[: len(self.widths)]).astype(np.int64)
         self._rows = np.minimum(self._capacity(self.widths), self._counts)
-
         batches = -(-self._counts // self._rows)
+        if even:  # in steps of an eighth, so that a corpus of another size often has the same shapes
+            step = np.maximum(self._rows // 8, 1)
+            self._rows = np.minimum(-(-self._counts // (batches * step)) * step, self._rows)
+
         self._ends = np.cumsum(self._counts)
         self._batch_bucket = np.repeat(np.arange(len(batches)), batches)
         within = np.arange(batches.sum()) - (np.cumsum(batches) - batches)[self._batch_bucket]

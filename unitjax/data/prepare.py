@@ -4,31 +4,23 @@ import contextlib
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from unitjax.data import corpus, pairs
 from unitjax.data.dictionary import Dictionary
+from unitjax.data.prepare_options import DialoguePreparation, PairPreparation
 from unitjax.data.text import Shard, scan_text, write_shard
 from unitjax.data.units import Units
 from unitjax.errors import UserError
 
 
-def prepare(
-    data: Path,
-    destdir: Path,
-    *,
-    splits: Sequence[str] | None = None,
-    channels: Sequence[str] | None = None,
-    srcdict: Path | None = None,
-    threshold: int = 0,
-    nwords: int | None = None,
-    padding_factor: int = 8,
-) -> list[Shard]:
+def prepare(data: Path, destdir: Path, **options: Any) -> list[Shard]:
     """Returns the files that it read. All channels get one dictionary, counted on the first split."""
-    if srcdict and (threshold, nwords, padding_factor) != (0, None, 8):
-        raise UserError("threshold, nwords and padding_factor shape a new dictionary: leave them out with srcdict.")
+    settings = DialoguePreparation(destdir=destdir, **options)
+    splits, srcdict = settings.splits, settings.srcdict
     dictionary = Dictionary.load(srcdict) if srcdict else None
     names = splits or ("train", "valid", "test")
-    channels = sorted(set(channels)) if channels else corpus.file_channels(data, names[0])
+    channels = sorted(set(settings.channels)) if settings.channels else corpus.file_channels(data, names[0])
     if not channels:
         raise corpus.no_channels(data, names[0])
     with _staging(destdir) as (read_text, staged):
@@ -38,9 +30,7 @@ def prepare(
                 raise UserError(f"{data / f'{name}.{channels[0]}'} does not exist.")
         if dictionary is None:
             counts = corpus.count_symbols(corpus.all_shards(found[:1]), corpus.all_shards(found[1:]))
-            dictionary = Dictionary.from_counts(
-                counts, threshold=threshold, nwords=nwords, padding_factor=padding_factor
-            )
+            dictionary = Dictionary.from_counts(counts, **settings.shape)
         if not dictionary.units().any():
             raise UserError(f"The dictionary for {data} would be empty.")
 
@@ -58,34 +48,20 @@ def prepare(
     return corpus.all_shards(found)
 
 
-def prepare_pair(
-    data: Path,
-    destdir: Path,
-    *,
-    splits: Sequence[str] | None = None,
-    source_lang: str | None = None,
-    target_lang: str | None = None,
-    srcdict: Path | None = None,
-    tgtdict: Path | None = None,
-    joined_dictionary: bool = False,
-    threshold: int = 0,
-    nwords: int | None = None,
-    padding_factor: int = 8,
-) -> list[Shard]:
+def prepare_pair(data: Path, destdir: Path, **options: Any) -> list[Shard]:
     """Returns the files that it read. A split may have a source alone."""
-    if joined_dictionary:
-        srcdict, tgtdict = srcdict or tgtdict, tgtdict or srcdict
-    if srcdict and tgtdict and (threshold, nwords, padding_factor) != (0, None, 8):
-        raise UserError("threshold, nwords and padding_factor shape a new dictionary, and none is made.")
+    settings = PairPreparation(destdir=destdir, **options)
+    splits, (srcdict, tgtdict) = settings.splits, settings.given
     names = splits or ("train", "valid", "test")
-    pair = pairs.infer_pair(data, names[0], source_lang, target_lang)
+    pair = pairs.infer_pair(data, names[0], settings.source_lang, settings.target_lang)
     with _staging(destdir) as (read_text, staged):
         found = [pairs.open_sides(data, name, pair, "raw", read_text) for name in names]
         for name, (sources, targets) in zip(names, found, strict=True):
             if (not sources and (splits or name == names[0])) or (name == names[0] and not (targets or tgtdict)):
                 raise UserError(f"{data / f'{name}.{pair.target if sources else pair.source}'} does not exist.")
-        shape = {"threshold": threshold, "nwords": nwords, "padding_factor": padding_factor}
-        dictionaries = pairs.new_dictionaries(found[0], [srcdict, tgtdict], joined=joined_dictionary, **shape)
+        dictionaries = pairs.new_dictionaries(
+            found[0], [srcdict, tgtdict], joined=settings.joined_dictionary, **settings.shape
+        )
         for side, (language, dictionary) in enumerate(zip(pair, dictionaries, strict=True)):
             _stage_dictionary(dictionary, language, staged, destdir)
             for name, sides in zip(names, found, strict=True):

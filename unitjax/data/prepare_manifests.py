@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from unitjax.data.dictionary import Dictionary
+from unitjax.data.dictionary import Dictionary, language_tag
 from unitjax.data.manifest import Manifest, split_path
 from unitjax.data.multitask import AuxiliaryTask, Multitask
 from unitjax.data.speech_config import SpeechConfig, SpeechToUnitConfig, TextToUnitConfig
@@ -45,7 +45,7 @@ def prepare_manifests(
         rows = Dictionary.from_counts(counts, threshold=threshold, padding_factor=1).rows
         if not rows:
             raise UserError(f"{destination} would be empty.")
-        made[destination] = Dictionary([*rows, *((f"<lang:{language}>", 1) for language in sorted(set(tags)))])
+        made[destination] = Dictionary([*rows, *((language_tag(language), 1) for language in sorted(set(tags)))])
         return f"Wrote {destination}: {len(made[destination].rows):,} symbols"
 
     reports = []

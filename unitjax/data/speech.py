@@ -1,8 +1,6 @@
 """Speech manifests as a model's sources."""
 
-import bisect
 import contextlib
-import itertools
 import logging
 import os
 from collections import Counter
@@ -17,6 +15,7 @@ from unitjax.data.collate import stack
 from unitjax.data.dictionary import Dictionary
 from unitjax.data.examples import ExampleConfig
 from unitjax.data.frontend import Frontend
+from unitjax.data.lines import locate
 from unitjax.data.manifest import Manifest, split_path
 from unitjax.data.sequences import Arrays
 from unitjax.data.speech_config import SpeechConfig, Transform
@@ -171,7 +170,7 @@ class Recordings:
         with located(self.manifest, index):
             value = self.locations[index]
             is_path = isinstance(value, str | os.PathLike)
-            source = audio.read(os.fspath(value), self.root) if is_path else audio.as_floats(value)
+            source = audio.read(os.fspath(value), self.root, pcm=True) if is_path else audio.as_floats(value)
             features = self._frontend.features(source)
         if (isinstance(source, audio.Audio) or source.ndim == 1) and features.nbytes <= self._room:
             self._kept[index], self._room = features, self._room - features.nbytes
@@ -195,7 +194,7 @@ class Utterances:
     def __init__(self, parts: Sequence[Recordings], extras: Arrays, width: int, seed: int):
         self.parts, self.extras, self._width, self._seed = parts, extras, width, seed
         self.sizes = np.concatenate([part.sizes for part in parts])
-        self._starts = [0, *itertools.accumulate(len(part.sizes) for part in parts)]
+        self._ends = np.cumsum([len(part.sizes) for part in parts])
 
     def place(self, index: int) -> str:
         part, row = self._find(index)
@@ -224,8 +223,8 @@ class Utterances:
         for group, part in zip(groups, self.parts, strict=True):
             frames[group] += int(part.sizes.sum())
         scale = frames.total() / sum(size**alpha for size in frames.values())
-        return np.repeat([scale * frames[group] ** (alpha - 1) for group in groups], np.diff(self._starts))
+        return np.repeat([scale * frames[group] ** (alpha - 1) for group in groups], np.diff(self._ends, prepend=0))
 
     def _find(self, index: int) -> tuple[Recordings, int]:
-        number = bisect.bisect_right(self._starts, index) - 1
-        return self.parts[number], index - self._starts[number]
+        number, row = locate(self._ends, index)
+        return self.parts[number], row

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import logging
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from unitjax.data import generated, speech
-from unitjax.data.dictionary import EOS, SPECIALS, UNK, Dictionary
+from unitjax.data.dictionary import EOS, SPECIALS, UNK, Dictionary, language_tag
 from unitjax.data.examples import Selection
 from unitjax.data.lines import Lines
 from unitjax.data.manifest import Manifest
@@ -19,8 +18,6 @@ from unitjax.data.speech_config import TextToUnitConfig
 from unitjax.data.tokenizers import Tokenizer
 from unitjax.errors import UserError
 from unitjax.options import options
-
-log = logging.getLogger(__name__)
 
 
 @options
@@ -95,7 +92,7 @@ class Reader:
         tagged, encoded = self.settings.prepend_tgt_lang_tag, []
         for index, text in enumerate(manifest.column("tgt_text")):
             with speech.located(manifest, index):
-                tag = [f"<lang:{manifest.column('tgt_lang')[index]}>"] if tagged else []
+                tag = [language_tag(manifest.column("tgt_lang")[index])] if tagged else []
                 self.phones.check(tag, "the language tag")
                 encoded.append([*map(self.phones.ids.get, tag), *self.phones.encode(str(text)), EOS])
         phones = Lines.of(encoded)  # type: ignore[arg-type]

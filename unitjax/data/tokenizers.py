@@ -1,12 +1,13 @@
 """From text as people write it to a dictionary's symbols, and back."""
 
 import base64
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from unitjax.data.dictionary import UNK, Dictionary
+from unitjax.data.dictionary import UNK, Dictionary, report_unknown
 from unitjax.data.pairs import join_subwords
 from unitjax.data.speech_config import BpeTokenizer, PreTokenizer
 from unitjax.data.yaml_file import needed
@@ -55,6 +56,20 @@ class Tokenizer:
     def encode(self, text: str, dictionary: Dictionary) -> np.ndarray:
         ids = dictionary.encode(self.split(text))
         return np.where(ids < UNK, UNK, ids)  # a literal </s> or <pad> would end the text
+
+    def encode_targets(
+        self, texts: Sequence[str], dictionary: Dictionary, place: Callable[[int], str], *, strict: bool = False
+    ) -> list[np.ndarray]:
+        """Reports the symbols that the dictionary lacks or, if `strict`, refuses any."""
+        encoded = [self.encode(text, dictionary) for text in texts]
+        if unknown := sum(int(np.sum(ids == UNK)) for ids in encoded):
+            index, total = next(index for index, ids in enumerate(encoded) if UNK in ids), sum(map(len, encoded))
+            symbol = self.split(texts[index])[np.argmax(encoded[index] == UNK)]
+            problem = f"{place(index)}: {symbol!r} is not in the dictionary, like {unknown} of {total} target symbols."
+            if strict:
+                raise UserError(problem)
+            report_unknown(problem, unknown, total)
+        return encoded
 
     def decode(self, ids: np.ndarray, dictionary: Dictionary) -> str:
         text = join_subwords(dictionary.decode(ids), "sentencepiece" if self.subwords else None)

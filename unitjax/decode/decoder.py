@@ -130,9 +130,9 @@ class Decoder:
             for turn in range(max((len(job.windows) for job in jobs), default=0)):
                 for (hypotheses, prefill), rows in _alike(jobs, turn).items():
                     indices = list(rows)
-                    slots = [
-                        max(r["known"] + hypotheses * (r["total"] - r["known"] + chunk), prefill) for r in rows.values()
-                    ]
+                    least = [self._context + chunk if len(jobs[index].windows) > 1 else 0 for index in rows]
+                    needed = [r["known"] + hypotheses * (r["total"] - r["known"] + chunk) for r in rows.values()]
+                    slots = np.maximum(needed, least).clip(prefill).tolist()  # all of a job's windows share a shape
                     for members, batch in padded_batches(
                         list(rows.values()), slots, budget, self._mesh.size, _SLOT_UNIT
                     ):

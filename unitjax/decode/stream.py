@@ -57,21 +57,19 @@ class Stream:
         self._context, self._shift = context, max(context // 2, 1)
         channels, slots = len(rules.allowed), -(-(context + _CATCH_UP) // SLOT_BLOCK) * SLOT_BLOCK
         self._cache, self._next_cache = (programs.empty(weights, channels, slots) for _ in range(2))
+        # Both programs are compiled and run, and the garbage of that collected, before anybody waits for an answer.
+        self._reset(channels, slots)
+        self._extend(self._frames[:, :1])
+        self._catch_up()
+        jax.block_until_ready(self._next_cache)
+        self._reset(channels, slots)
+        gc.collect()
+
+    def _reset(self, channels: int, slots: int) -> None:
         self._frames = np.zeros((channels, slots), np.int32)
         self._length = self._next_length = 0
         self._holds = Holds(*np.zeros((2, 1, 1, channels, 1), np.int32))
         self._salter = sampling.Salter(np.zeros(1))
-        self._rehearse()
-
-    def _rehearse(self) -> None:
-        """Compiles and runs both programs, and collects the garbage of that, before anybody waits for an answer."""
-        start = self._frames, self._holds, sampling.Salter(np.zeros(1))
-        self._extend(self._frames[:, :1])
-        self._catch_up()
-        jax.block_until_ready(self._next_cache)
-        self._frames, self._holds, self._salter = start
-        self._length = self._next_length = 0
-        gc.collect()
 
     def push(self, given: np.ndarray) -> np.ndarray:
         """Frames [C, T], negative where the model chooses, with those filled in."""

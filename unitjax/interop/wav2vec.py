@@ -14,9 +14,8 @@ from unitjax.interop.fairseq import FairseqCheckpoint
 from unitjax.interop.inert import plain
 from unitjax.interop.torch_file import TorchFile
 from unitjax.interop.weights import Weights, renamed
-from unitjax.models.layers import Activation
 from unitjax.models.wav2vec import Architecture
-from unitjax.options import Count, SampleRate, known_options, options
+from unitjax.options import Activation, Count, SampleRate, known_options, options
 
 _CONVOLUTIONS = "feature_extractor.conv_layers"
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")

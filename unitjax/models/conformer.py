@@ -3,45 +3,18 @@
 Axes: B rows, T input positions, R frames to a position, V labels and the blank.
 """
 
-from typing import Annotated
-
 import jax
 import jax.numpy as jnp
-import pydantic
 from flax import nnx
 from jax import Array
 
+from unitjax.models.conformer_config import ModelConfig
 from unitjax.models.dropout import Noise, dropout, split
 from unitjax.models.layers import Attention, FeedForward, LayerCache, LayerSettings, Sight
 from unitjax.models.linear import Linear, masked, shifted, table
 from unitjax.models.norm import LayerNorm
 from unitjax.models.numerics import Numerics
 from unitjax.models.stack import Stack, StackSettings
-from unitjax.options import Count, Depth, Rate, options
-
-
-@options
-class ModelConfig:
-    encoder_layers: Depth = 6
-    """Conformer layers."""
-    encoder_embed_dim: Count = 192
-    """Width of the model."""
-    encoder_ffn_embed_dim: Count = 512
-    """Width of a layer's two feed-forward blocks."""
-    encoder_attention_heads: Count = 4
-    """Attention heads."""
-    depthwise_conv_kernel_size: Annotated[Count, pydantic.Field(le=255)] = 5
-    """Positions that a layer's convolution spans."""
-    repeat: Annotated[Count, pydantic.Field(le=16)] = 3
-    """CTC frames for each input position, so that a word can have more phones than letters."""
-    dropout: Rate = 0.1
-    """Dropout on the embeddings and on each block's output."""
-    attention_dropout: Rate = 0.0
-    """Dropout on attention, with one mask per head and key."""
-
-    def __post_init__(self) -> None:
-        if self.encoder_embed_dim % self.encoder_attention_heads:
-            raise ValueError("encoder_embed_dim must be a multiple of encoder_attention_heads.")
 
 
 class ConvolutionBlock(nnx.Module):

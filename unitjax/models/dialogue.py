@@ -3,84 +3,19 @@
 Axes: B rows, C channels, T frames, D width, V vocabulary, H output heads.
 """
 
-from typing import Annotated, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
-import pydantic
 from flax import nnx
 from jax import Array, lax
 
 from unitjax.models.cache import Slots
+from unitjax.models.dialogue_config import ModelConfig
 from unitjax.models.dropout import Noise
-from unitjax.models.layers import Activation, LayerCache, LayerSettings, TransformerLayer
+from unitjax.models.layers import LayerCache, LayerSettings, TransformerLayer
 from unitjax.models.linear import Linear, table
 from unitjax.models.numerics import Numerics, project
 from unitjax.models.stack import Stack, StackSettings, position_setting
-from unitjax.options import Count, Depth, Rate, options
-
-
-@options
-class ModelConfig:
-    decoder_layers: Depth = 6
-    """Transformer layers."""
-    decoder_cross_layers: Annotated[int, pydantic.Field(ge=-1)] = -1
-    """How many of the last layers attend across channels; -1 for all."""
-    decoder_embed_dim: Count = 512
-    """Width of the model."""
-    decoder_ffn_embed_dim: Count = 2048
-    """Width of the feed-forward blocks."""
-    decoder_attention_heads: Count = 8
-    """Attention heads."""
-    decoder_input_dim: Count | None = None
-    """Width of the unit embeddings, if not the model's."""
-    decoder_output_dim: Count | None = None
-    """Width under the output layer, if not the model's."""
-    activation_fn: Activation = "relu"
-    """Activation of the feed-forward blocks."""
-    dropout: Rate = 0.1
-    """Dropout on the embeddings and on each block's output."""
-    attention_dropout: Rate = 0.0
-    """Dropout on attention, with one mask per head and key."""
-    activation_dropout: Rate = 0.0
-    """Dropout inside the feed-forward blocks."""
-    share_decoder_input_output_embed: bool = False
-    """Use the unit embeddings as the output layer."""
-    decoder_learned_pos: bool = False
-    """Learn the position embeddings instead of using sinusoids."""
-    no_token_positional_embeddings: bool = False
-    """Add no position embeddings."""
-    layernorm_embedding: bool = False
-    """Normalise the embeddings."""
-    no_scale_embedding: bool = False
-    """Do not multiply the embeddings by the square root of the width."""
-    no_decoder_final_norm: bool = False
-    """Leave out the norm after the last layer."""
-    max_target_positions: Count | None = None
-    """The longest sequence that the model reads; by default one block."""
-    checkpoint_activations: bool = False
-    """Recompute each layer in the backward pass, to save memory."""
-
-    def __post_init__(self) -> None:
-        if self.decoder_cross_layers > self.decoder_layers:
-            raise ValueError(f"decoder_cross_layers cannot exceed decoder_layers, which is {self.decoder_layers}.")
-        if self.decoder_embed_dim % self.decoder_attention_heads:
-            raise ValueError("decoder_embed_dim must be a multiple of decoder_attention_heads.")
-        if self.share_decoder_input_output_embed and self.input_width != self.output_width:
-            raise ValueError("Tied embeddings need decoder_input_dim and decoder_output_dim to be equal.")
-        if self.decoder_learned_pos and self.no_token_positional_embeddings:
-            raise ValueError("decoder_learned_pos and no_token_positional_embeddings exclude each other.")
-
-    @property
-    def input_width(self) -> int:
-        return self.decoder_input_dim or self.decoder_embed_dim
-
-    @property
-    def output_width(self) -> int:
-        return self.decoder_output_dim or self.decoder_embed_dim
-
-    @property
-    def cross_layers(self) -> int:
-        return self.decoder_layers if self.decoder_cross_layers < 0 else self.decoder_cross_layers
 
 
 class Sizes(NamedTuple):

@@ -9,49 +9,11 @@ import numpy as np
 from jax import Array
 
 from unitjax.models.dialogue import Outputs
-from unitjax.options import Count, Positive, Weight, options
+from unitjax.models.dialogue_config import LossConfig
 
 Stats = dict[str, Any]
 
 _LOSSES = {"next": "next_nll", "edge": "edge_nll", "duration": "duration_mae"}
-
-
-@options
-class LossConfig:
-    next_unit_prediction: bool = False
-    """Predict every frame's unit. This is also what is learned if no target is chosen."""
-    edge_unit_prediction: bool = True
-    """Predict the unit where it changes."""
-    duration_prediction: bool = True
-    """Predict how long each unit lasts."""
-    delayed_duration_target: bool = True
-    """Predict a duration one frame later, when its unit is known."""
-    max_target_durations: Count | None = 256
-    """Longer durations count as this many frames."""
-    general_unit_loss_weight: Positive = 1.0
-    """Weight of the next-unit loss."""
-    edge_unit_loss_weight: Positive = 1.0
-    """Weight of the edge loss."""
-    duration_loss_weight: Positive = 1.0
-    """Weight of the duration loss."""
-    main_and_cross_weights: tuple[Weight, Weight] = (1.0, 0.0)
-    """Weights of predicting a channel from itself and from each other channel."""
-    channel_weights: tuple[Weight, ...] | None = None
-    """A weight for each channel, in the order of their sorted names."""
-
-    def __post_init__(self) -> None:
-        if not any(self.main_and_cross_weights) or not any(self.channel_weights or [1]):
-            raise ValueError("main_and_cross_weights and channel_weights each need a weight above 0.")
-
-    @property
-    def target_weights(self) -> dict[str, float]:
-        choices = {
-            "next": (self.next_unit_prediction, self.general_unit_loss_weight),
-            "edge": (self.edge_unit_prediction, self.edge_unit_loss_weight),
-            "duration": (self.duration_prediction, self.duration_loss_weight),
-        }
-        chosen = {target: weight for target, (wanted, weight) in choices.items() if wanted}
-        return chosen or {"next": self.general_unit_loss_weight}
 
 
 class DialogueLoss:

@@ -17,12 +17,12 @@ from unitjax.data.dictionary import EOS, PAD
 from unitjax.decode.state import Prediction
 from unitjax.models.cache import Slots
 from unitjax.models.dropout import Noise, split
-from unitjax.models.layers import LayerCache, Sight, TransformerLayer
+from unitjax.models.layers import LayerCache, LayerSettings, Sight, TransformerLayer
 from unitjax.models.linear import Convolution, Linear, Taps, table
 from unitjax.models.numerics import Numerics, project
 from unitjax.models.speaker import SpeakerMixer, Speakers
-from unitjax.models.stack import Stack
-from unitjax.models.transformer_config import DecoderConfig, SpeechModelConfig, TextModelConfig
+from unitjax.models.stack import Stack, StackSettings, position_setting
+from unitjax.models.transformer_config import DecoderConfig, Side, SpeechModelConfig, TextModelConfig
 
 Batch = Mapping[str, Array]
 
@@ -33,10 +33,38 @@ class Encoded(NamedTuple):
     layers: list[Array]  # each layer's output, before the final norm
 
 
+def _layer(config: DecoderConfig, side: Side, numerics: Numerics) -> LayerSettings:
+    return LayerSettings(
+        width=getattr(config, f"{side}_embed_dim"),
+        heads=getattr(config, f"{side}_attention_heads"),
+        hidden=getattr(config, f"{side}_ffn_embed_dim"),
+        activation=config.activation_fn,
+        dropout=config.dropout,
+        attention_dropout=config.attention_dropout,
+        activation_dropout=config.activation_dropout,
+        numerics=numerics,
+        norm_first=getattr(config, f"{side}_normalize_before"),
+    )
+
+
+def _stack(config: DecoderConfig, side: Side, *, tokens: bool = True) -> StackSettings:
+    limit = getattr(config, "max_source_positions" if side == "encoder" else "max_target_positions")
+    learned = getattr(config, f"{side}_learned_pos", False)
+    return StackSettings(
+        width=getattr(config, f"{side}_embed_dim"),
+        depth=getattr(config, f"{side}_layers"),
+        dropout=config.dropout,
+        scale_input=not config.no_scale_embedding,
+        positions=position_setting(learned, tokens and config.no_token_positional_embeddings, limit),
+        input_norm=tokens and config.layernorm_embedding,
+        final_norm=getattr(config, f"{side}_normalize_before"),
+    )
+
+
 class TokenEncoder(Stack):
     def __init__(self, config: TextModelConfig, vocabulary: int, numerics: Numerics, rngs: nnx.Rngs):
-        layer = config.layer("encoder", numerics)
-        super().__init__(config.stack("encoder"), lambda _: TransformerLayer(layer, rngs), rngs)
+        layer = _layer(config, "encoder", numerics)
+        super().__init__(_stack(config, "encoder"), lambda _: TransformerLayer(layer, rngs), rngs)
         self.embedding = None if config.share_all_embeddings else table(vocabulary, layer.width, rngs)
 
     def __call__(self, batch: Batch, noise: Noise | None, target_embedding: Array) -> Encoded:
@@ -52,8 +80,8 @@ class SpeechEncoder(Stack):
     def __init__(
         self, config: SpeechModelConfig, features: int, speakers: Speakers | None, numerics: Numerics, rngs: nnx.Rngs
     ):
-        layer, kernels = config.layer("encoder", numerics), config.conv_kernel_sizes
-        super().__init__(config.stack("encoder", tokens=False), lambda _: TransformerLayer(layer, rngs), rngs)
+        layer, kernels = _layer(config, "encoder", numerics), config.conv_kernel_sizes
+        super().__init__(_stack(config, "encoder", tokens=False), lambda _: TransformerLayer(layer, rngs), rngs)
         widths = [features, *[config.conv_channels // 2] * (len(kernels) - 1), layer.width]
         self.subsampler = nnx.List(
             Convolution(inputs, 2 * outputs, Taps(kernel, stride=2), numerics, rngs, gain=1 / 3)
@@ -81,9 +109,9 @@ class TokenDecoder(Stack):
         rngs: nnx.Rngs,
         per_step: int = 1,
     ):
-        layer, width = config.layer("decoder", numerics), config.decoder_embed_dim
+        layer, width = _layer(config, "decoder", numerics), config.decoder_embed_dim
         super().__init__(
-            config.stack("decoder"), lambda _: TransformerLayer(layer, rngs, source_width=source_width), rngs
+            _stack(config, "decoder"), lambda _: TransformerLayer(layer, rngs, source_width=source_width), rngs
         )
         self.numerics = numerics
         self.embedding = table(vocabulary, width, rngs)

@@ -13,70 +13,13 @@ from flax import nnx
 from jax import Array
 
 from unitjax.models.dropout import Noise, dropout, split
+from unitjax.models.fastspeech_config import ModelConfig
 from unitjax.models.layers import LayerSettings, Sight, TransformerLayer
 from unitjax.models.linear import Convolution, Linear, Taps, table
 from unitjax.models.norm import LayerNorm
 from unitjax.models.numerics import Numerics
 from unitjax.models.speaker import SpeakerMixer, Speakers
 from unitjax.models.stack import Stack, StackSettings, sinusoids
-from unitjax.options import Count, Depth, Rate, options
-
-
-@options
-class ModelConfig:
-    encoder_layers: Depth = 4
-    """Layers over phones."""
-    decoder_layers: Depth = 4
-    """Layers over frames."""
-    encoder_embed_dim: Count = 256
-    """Width of the whole model."""
-    encoder_attention_heads: Count = 2
-    """Attention heads over phones."""
-    decoder_attention_heads: Count = 2
-    """Attention heads over frames."""
-    fft_hidden_dim: Count = 1024
-    """Width between a layer's two convolutions."""
-    fft_kernel_size: Count = 9
-    """Positions that each of them spans."""
-    var_pred_hidden_dim: Count = 256
-    """Width of the predictors of duration, pitch and energy."""
-    var_pred_kernel_size: Count = 3
-    """Phones that their convolutions span."""
-    var_pred_n_bins: Count = 256
-    """Steps that pitch and energy are rounded to."""
-    use_pitch: bool = False
-    """Predict pitch, from the manifest's pitch column."""
-    use_energy: bool = False
-    """Predict energy, from the manifest's energy column."""
-    speaker_embed_dim: Count = 256
-    """Width of the learned vectors of a speaker set."""
-    dropout: Rate = 0.2
-    """Dropout on the embeddings and after each layer's convolutions."""
-    attention_dropout: Rate = 0.0
-    """Dropout on attention, with one mask per head and key."""
-    var_pred_dropout: Rate = 0.5
-    """Dropout in the predictors."""
-    max_source_positions: Count = 1024
-    """The most phones in a training example."""
-    max_target_positions: Count = 4096
-    """The most frames in a training example."""
-
-    def __post_init__(self) -> None:
-        if (
-            self.encoder_embed_dim % self.encoder_attention_heads
-            or self.encoder_embed_dim % self.decoder_attention_heads
-        ):
-            raise ValueError("encoder_embed_dim must be a multiple of the numbers of attention heads.")
-        if not self.fft_kernel_size % 2 or not self.var_pred_kernel_size % 2:
-            raise ValueError("fft_kernel_size and var_pred_kernel_size must be odd.")
-
-    @property
-    def predictor(self) -> tuple[int, int, int, float]:
-        return self.encoder_embed_dim, self.var_pred_hidden_dim, self.var_pred_kernel_size, self.var_pred_dropout
-
-    @property
-    def contours(self) -> list[str]:
-        return [name for name, used in (("pitch", self.use_pitch), ("energy", self.use_energy)) if used]
 
 
 class Sizes(NamedTuple):

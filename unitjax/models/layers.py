@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +16,8 @@ from unitjax.models.dropout import Noise, dropout, split
 from unitjax.models.linear import Convolution, Linear, Taps, masked, within
 from unitjax.models.norm import LayerNorm
 from unitjax.models.numerics import Numerics, to_bits
+from unitjax.options import Activation
 
-Activation = Literal["relu", "gelu", "gelu_accurate", "gelu_fast", "swish", "tanh", "linear"]
 LayerCache = dict[str, KeyValues]
 
 

@@ -9,18 +9,10 @@ from jax import Array
 from unitjax.data.dictionary import BOS, PAD
 from unitjax.data.multitask import AuxiliaryTask
 from unitjax.models.losses import cross_entropy, ctc, ctc_errors
-from unitjax.options import Natural, Rate, options
+from unitjax.models.transformer_config import LossConfig
 
 Stats = dict[str, Any]
 _MAIN = ""  # no task has this name
-
-
-@options
-class LossConfig:
-    label_smoothing: Rate = 0.1
-    """The probability that the other entries take from the target."""
-    ignore_prefix_size: Natural = 0
-    """Leave this many of the first steps, such as a language tag, out of the loss."""
 
 
 class SequenceLoss:

@@ -1,13 +1,10 @@
-"""The options of the encoder-decoder models, under fairseq's names."""
+"""The options of the encoder-decoder models and of their loss, under fairseq's names."""
 
 from typing import Annotated, Any, Literal, Self, get_args
 
 import pydantic
 
-from unitjax.models.layers import Activation, LayerSettings
-from unitjax.models.numerics import Numerics
-from unitjax.models.stack import StackSettings, position_setting
-from unitjax.options import Count, Depth, Rate, options
+from unitjax.options import Activation, Count, Depth, Natural, Rate, options
 
 Side = Literal["encoder", "decoder"]
 
@@ -51,32 +48,6 @@ class DecoderConfig:
                 raise ValueError(f"{side}_embed_dim must be a multiple of {side}_attention_heads.")
             if self.no_token_positional_embeddings and getattr(self, f"{side}_learned_pos", False):
                 raise ValueError(f"{side}_learned_pos and no_token_positional_embeddings exclude each other.")
-
-    def layer(self, side: Side, numerics: Numerics) -> LayerSettings:
-        return LayerSettings(
-            width=getattr(self, f"{side}_embed_dim"),
-            heads=getattr(self, f"{side}_attention_heads"),
-            hidden=getattr(self, f"{side}_ffn_embed_dim"),
-            activation=self.activation_fn,
-            dropout=self.dropout,
-            attention_dropout=self.attention_dropout,
-            activation_dropout=self.activation_dropout,
-            numerics=numerics,
-            norm_first=getattr(self, f"{side}_normalize_before"),
-        )
-
-    def stack(self, side: Side, *, tokens: bool = True) -> StackSettings:
-        limit = getattr(self, "max_source_positions" if side == "encoder" else "max_target_positions")
-        learned = getattr(self, f"{side}_learned_pos", False)
-        return StackSettings(
-            width=getattr(self, f"{side}_embed_dim"),
-            depth=getattr(self, f"{side}_layers"),
-            dropout=self.dropout,
-            scale_input=not self.no_scale_embedding,
-            positions=position_setting(learned, tokens and self.no_token_positional_embeddings, limit),
-            input_norm=tokens and self.layernorm_embedding,
-            final_norm=getattr(self, f"{side}_normalize_before"),
-        )
 
 
 @options
@@ -140,3 +111,11 @@ class SpeechModelConfig(TransformerConfig):
 class UnitModelConfig(SpeechModelConfig):
     n_frames_per_step: Annotated[Count, pydantic.Field(le=16)] = 1
     """Units that the decoder reads and predicts in one step."""
+
+
+@options
+class LossConfig:
+    label_smoothing: Rate = 0.1
+    """The probability that the other entries take from the target."""
+    ignore_prefix_size: Natural = 0
+    """Leave this many of the first steps, such as a language tag, out of the loss."""

@@ -12,11 +12,12 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
-from unitjax.models.layers import ACTIVATIONS, Activation, LayerSettings, Sight, TransformerLayer
+from unitjax.models.layers import ACTIVATIONS, LayerSettings, Sight, TransformerLayer
 from unitjax.models.linear import Convolution, Linear, Taps, convolve, masked, within
 from unitjax.models.norm import EPSILON, LayerNorm
 from unitjax.models.numerics import Numerics, from_bits, product, to_bits
 from unitjax.models.stack import Stack, StackSettings
+from unitjax.options import Activation
 
 _CPU_TILE = 64  # frames whose samples stay in a core's cache through all the convolutions
 _gelu = ACTIVATIONS["gelu"]

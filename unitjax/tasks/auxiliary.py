@@ -2,11 +2,12 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from unitjax.data.dictionary import EOS, UNK, Dictionary
+from unitjax.data.dictionary import EOS, Dictionary
 from unitjax.data.lines import Lines
 from unitjax.data.manifest import Manifest, split_path
 from unitjax.data.multitask import AuxiliaryTask, Multitask
@@ -101,9 +102,7 @@ class Tasks:
                 for table, file in zip(tables, files, strict=True)
                 for x in table.matched(Manifest.read(file), "tgt_text")
             ]
-            encoded = [tokenizer.encode(text, self._dictionaries[name]) for text in texts]
-            if (np.concatenate(encoded) == UNK).sum() > sum(map(len, encoded)) / 2:
-                raise UserError(f"Most symbols of {files[0]}, as in {texts[0][:40]!r}, are not in the dict of {name}.")
+            encoded = tokenizer.encode_targets(texts, self._dictionaries[name], partial(_in_task, place, name))
             targets[name] = Lines.of(
                 encoded if task.decoder_type == "ctc" else (np.append(ids, EOS) for ids in encoded)
             )
@@ -129,3 +128,7 @@ class Tasks:
             except UserError as error:
                 raise UserError(f"The decoder_args of the task {name}: {error}") from None
         return Head(name, len(self._dictionaries[name]), on_decoder, task.input_layer, decoder)
+
+
+def _in_task(place: Callable[[int], str], name: str, index: int) -> str:
+    return f"{place(index)}, in the task {name}"

@@ -6,19 +6,21 @@ import logging
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
-from unitjax import runtime, tasks
+from unitjax import runtime
 from unitjax.command_options import COMMANDS
 from unitjax.data.dictionary import Dictionary
 from unitjax.data.pipeline import Source
 from unitjax.errors import UserError
+from unitjax.files import PathLike
 from unitjax.interop.fairseq import FairseqCheckpoint
 from unitjax.models.numerics import Numerics
 from unitjax.models.parameters import Blueprint, Params, for_inference
 from unitjax.options import flatten
 from unitjax.recipes import override
 from unitjax.sharding import device_mesh, place
+from unitjax.tasks import registry
 from unitjax.training import loop
 from unitjax.training.checkpoints import Checkpoint
 from unitjax.training.run import Run, as_json
@@ -37,11 +39,19 @@ MAY_CHANGE = (
 )
 
 
+class Training(NamedTuple):
+    task: Any
+    sources: Sequence[Source]  # used an epoch each
+    validation: Source | None
+    example: str  # a small file to try `generate` on
+
+
 class Task(abc.ABC):
     """A config and its assets, made into a model and an objective (see `training.step.Objective`)."""
 
     Config: ClassVar[Any]
     blueprint: Blueprint
+    pass_scale = 1  # see `loop.Job`
 
     def __init__(self, config: Any, assets: Assets, numerics: Numerics):
         self.config, self.assets, self.numerics = config, assets, numerics
@@ -54,8 +64,57 @@ class Task(abc.ABC):
         return task
 
     @classmethod
+    def train(cls, config: Any, workdir: PathLike) -> loop.Outcome:
+        numerics = runtime.choose_numerics(config.train.precision, config.train.attention_kernel)
+        with Run(workdir) as run:
+            run.check_config(config, MAY_CHANGE)
+            parent = cls._read_parent(config) if config.train.finetune_from_model and not run.saved else None
+            task, training, validation, example = cls.for_training(config, numerics, run, parent)
+            if parent:
+                task.blueprint.check(parent.params, parent.origin)
+            example_file = run.path / COMMANDS[config.task].example
+            job = loop.Job(
+                blueprint=task.blueprint,
+                objective=task,
+                training=training,
+                validation=validation,
+                manifest=manifest(config, task.assets),
+                before_training=lambda: example_file.write_text(example, encoding="utf-8"),
+                initial_params=parent.params if parent else None,
+                prefetch=config.data.data_buffer_size,
+                pass_scale=task.pass_scale,
+            )
+            return loop.fit(job, run, config.train, config.optimizer)
+
+    @classmethod
+    def _read_parent(cls, config: Any) -> Checkpoint:
+        """The model to fine-tune, which the config must describe."""
+        parent = registry.read_checkpoint(config.train.finetune_from_model, cls.dictionary_folder(config.data))
+        if (task := parent.manifest["task"]) != config.task:
+            raise UserError(f"{parent.origin} is a {task} model, so {config.task} cannot start from it.")
+        theirs, ours = (cls.architecture(each.model) for each in (cls.Config(**parent.manifest["config"]), config))
+        free = NOT_ARCHITECTURE | {"max_source_positions", "max_target_positions"}
+        if flags := [
+            f"--config.model.{name}={','.join(map(str, value)) if isinstance(value, list) else value}"
+            for name, value in theirs.items()
+            if name not in free and value != ours[name]
+        ]:
+            raise UserError(f"{parent.origin} is another architecture. To start from it, add: {' '.join(flags)}")
+        return parent
+
+    @classmethod
+    def dictionary_folder(cls, data: Any) -> PathLike | None:
+        return data.path
+
+    @classmethod
+    def architecture(cls, model: Any) -> dict[str, Any]:
+        """A model's options, in a form that is equal for equal models."""
+        return as_json(model)
+
+    @classmethod
     @abc.abstractmethod
-    def train(cls, config: Any, workdir: str | os.PathLike[str]) -> loop.Outcome: ...
+    def for_training(cls, config: Any, numerics: Numerics, run: Run, parent: Checkpoint | None) -> Training:
+        """Reads the data, in the symbols of the run's checkpoint or else of the parent."""
 
     @classmethod
     @abc.abstractmethod
@@ -91,7 +150,6 @@ class RowTask(Task):
     """A task whose examples each take one row of a batch."""
 
     Model: ClassVar[type["TrainedModel"]]
-    pass_scale = 1
 
     @classmethod
     @abc.abstractmethod
@@ -115,47 +173,20 @@ class RowTask(Task):
         return cls.Model(cls.restore(checkpoints[0], numerics), checkpoints[0])
 
     @classmethod
-    def train(cls, config: Any, workdir: str | os.PathLike[str]) -> loop.Outcome:
-        data = config.data
-        numerics = runtime.choose_numerics(config.train.precision, config.train.attention_kernel)
+    def for_training(cls, config: Any, numerics: Numerics, run: Run, parent: Checkpoint | None) -> Training:
+        data, earlier = config.data, run.saved or (parent and parent.manifest)
         if data.path is None:
             log.info("Using a small generated corpus. Set data.path to use your own.")
-        with Run(workdir) as run:
-            run.check_config(config, MAY_CHANGE)
-            parent = None
-            if config.train.finetune_from_model and not run.saved:
-                parent = tasks.read_checkpoint(config.train.finetune_from_model, data.path)
-                check_task(parent, config)
-                check_architecture(
-                    parent, as_json(cls.Config(**parent.manifest["config"]).model), as_json(config.model)
-                )
-            earlier = run.saved or (parent and parent.manifest)
-            assets = cls.gather_assets(config, earlier["assets"] if earlier else None)
-            if run.saved and (changed := _differences(run.saved["assets"], assets)):
-                run.refuse(f"the data's settings differ in {changed[0]}")
-            task: Any = cls(config, assets, numerics)
-            if parent:
-                task.blueprint.check(parent.params, parent.origin)
-
-            training, held_out = task.source(data, data.train_subset, training=True), data.valid_subset
-            if held_out == type(data).valid_subset and not task.has_split(data, held_out):
-                warn_no_validation(data.path)
-                held_out = None
-            example = task.example_input(held_out or data.train_subset)
-            job = loop.Job(
-                blueprint=task.blueprint,
-                objective=task,
-                training=[training],
-                validation=task.source(data, held_out, training=False) if held_out else None,
-                manifest=manifest(config, assets),
-                before_training=lambda: (run.path / COMMANDS[config.task].example).write_text(
-                    example, encoding="utf-8"
-                ),
-                initial_params=parent.params if parent else None,
-                prefetch=data.data_buffer_size,
-                pass_scale=task.pass_scale,
-            )
-            return loop.fit(job, run, config.train, config.optimizer)
+        assets = cls.gather_assets(config, earlier["assets"] if earlier else None)
+        if run.saved and (changed := _differences(run.saved["assets"], assets)):
+            run.refuse(f"the data's settings differ in {changed[0]}")
+        task = cls(config, assets, numerics)
+        training, held_out = task.source(data, data.train_subset, training=True), data.valid_subset
+        if held_out == type(data).valid_subset and not task.has_split(data, held_out):
+            warn_no_validation(data.path)
+            held_out = None
+        validation = task.source(data, held_out, training=False) if held_out else None
+        return Training(task, [training], validation, task.example_input(held_out or data.train_subset))
 
 
 class TrainedModel:
@@ -170,7 +201,7 @@ class TrainedModel:
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._origin!r})"
 
-    def _data(self, folder: str | os.PathLike[str] | None, **changes: Any) -> Any:
+    def _data(self, folder: PathLike | None, **changes: Any) -> Any:
         """The options of the data that was trained on, or the same for another folder."""
         if folder:
             changes["path"] = os.fspath(folder)
@@ -196,21 +227,6 @@ def dictionary_assets(dictionaries: Dictionaries) -> Assets:
 def parse_dictionaries(assets: Assets) -> dict[str, Dictionary]:
     texts = sorted(assets.get("dictionaries", {}).items())
     return {name: Dictionary.parse(text.split("\n"), f"the checkpoint's {name} dictionary") for name, text in texts}
-
-
-def check_task(parent: Checkpoint, config: Any) -> None:
-    if parent.manifest["task"] != config.task:
-        raise UserError(f"{parent.origin} is a {parent.manifest['task']} model, so {config.task} cannot start from it.")
-
-
-def check_architecture(parent: Checkpoint, theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> None:
-    free = NOT_ARCHITECTURE | {"max_source_positions", "max_target_positions"}
-    if flags := [
-        f"--config.model.{name}={','.join(map(str, value)) if isinstance(value, list) else value}"
-        for name, value in theirs.items()
-        if name not in free and value != ours[name]
-    ]:
-        raise UserError(f"{parent.origin} is another architecture. To start from it, add: {' '.join(flags)}")
 
 
 def warn_no_validation(folder: object) -> None:

@@ -2,7 +2,6 @@
 
 import abc
 import dataclasses
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -22,6 +21,7 @@ from unitjax.decode.options import SearchOptions
 from unitjax.decode.rules import Rules
 from unitjax.decode.sequences import Limits, SequenceDecoder
 from unitjax.errors import UserError
+from unitjax.files import PathLike
 from unitjax.models.dropout import Noise
 from unitjax.models.encoder_decoder import EncoderDecoder, Stepper
 from unitjax.models.numerics import Numerics
@@ -110,8 +110,8 @@ class SequenceModel(TrainedModel, abc.ABC):
     def __init__(self, task: SequenceTask, checkpoint: Checkpoint):
         super().__init__(task, checkpoint)
         model, dictionary = self.config.model, self.dictionaries["target"]
-        writable = dictionary.units() & [not symbol.startswith("<lang:") for symbol in dictionary.symbols]
-        allowed = np.tile(writable, (task.per_step, 1))
+        allowed = np.tile(dictionary.units(), (task.per_step, 1))
+        allowed[:, list(dictionary.languages().values())] = False
         allowed[:, [BOS, UNK]], allowed[0, EOS] = task.writes_unknown, True
         slot_bytes = 4 * model.decoder_layers * model.decoder_embed_dim * np.dtype(task.numerics.dtype).itemsize
         self.decoder = SequenceDecoder(
@@ -141,9 +141,7 @@ class SequenceModel(TrainedModel, abc.ABC):
         results = self._run(sources, settings, prefixes)
         return [[each.text for each in drawn] if settings.samples else drawn[0].text for drawn in results]
 
-    def evaluate(
-        self, data: str | os.PathLike[str] | None = None, split: str = "valid", **options: Any
-    ) -> dict[str, Any]:
+    def evaluate(self, data: PathLike | None = None, split: str = "valid", **options: Any) -> dict[str, Any]:
         """The loss and the decoded outputs' scores on a split, by default of the data that was trained on."""
         settings = SequenceEvaluation(**options)
         config = self._data(data, max_tokens=settings.max_tokens)

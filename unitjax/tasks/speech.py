@@ -12,7 +12,7 @@ from flax import nnx
 
 from unitjax.command_options import SpeechGeneration
 from unitjax.data import speech
-from unitjax.data.dictionary import BOS, EOS, UNK, Dictionary
+from unitjax.data.dictionary import BOS, EOS, Dictionary
 from unitjax.data.frontend import Frontend, read_statistics
 from unitjax.data.lines import Lines
 from unitjax.data.manifest import Manifest, table_text
@@ -35,7 +35,6 @@ from unitjax.training.checkpoints import Checkpoint
 log = logging.getLogger(__name__)
 
 TARGET_TABLE = "decoder.embed_tokens.weight"
-_TAG = "<lang:{}>"
 _SPEAKER_MIX = "encoder.spk_emb_proj.weight"
 
 
@@ -148,8 +147,8 @@ class SpeechTask(SequenceTask):
         if self.assets["speakers"] and training:
             for table in tables:
                 table.indices_in(self.assets["speakers"], "speaker", "speakers")
-        encoded = list(map(self.encode, texts))
-        self.check_targets(encoded, texts, sources)
+        dictionary, strict = self.dictionaries["target"], not self.writes_unknown
+        encoded = self.tokenizer.encode_targets(texts, dictionary, sources.place, strict=strict)
         targets = Lines.of(self._target(ids, sources, index) for index, ids in enumerate(encoded))
         frames = {"encoder": -(-sources.sizes // self.subsampling), "decoder": -(-targets.sizes // self.per_step)}
         order = Order(
@@ -159,16 +158,6 @@ class SpeechTask(SequenceTask):
         )
         others = self.others.targets(data, tables, frames, sources.place, training=training)
         return Split(sources, targets, lambda: texts, sources.sizes, order, others)
-
-    def check_targets(self, encoded: Sequence[np.ndarray], texts: Sequence[str], sources: speech.Utterances) -> None:
-        unknown = [(index, np.flatnonzero(ids == UNK)) for index, ids in enumerate(encoded) if UNK in ids]
-        if unknown:
-            (index, (at, *_)), total = unknown[0], sum(map(len, encoded))
-            share = sum(len(places) for _, places in unknown) / total
-            problem = f"{sources.place(index)}: {self.tokenizer.split(texts[index])[at]!r} is not in the dictionary"
-            if share > 0.5 or not self.writes_unknown:
-                raise UserError(f"{problem}, nor are {share:.1%} of all target symbols.")
-            log.warning("%s, nor are %.2g%% of all target symbols. They are read as <unk>.", problem, 100 * share)
 
     def utterances(self, tables: Sequence[Manifest], *, training: bool = False) -> speech.Utterances:
         config_yaml, extras = self.config.data.config_yaml, {}
@@ -220,9 +209,7 @@ class SpeechTask(SequenceTask):
         return np.concatenate([self.opening(sources, index), ids[: len(ids) - len(ids) % self.per_step], [end]])
 
     def _tags(self, table: Manifest) -> np.ndarray:
-        start, end = _TAG.split("{}")
-        ids = self.dictionaries["target"].ids
-        tags = {symbol[len(start) : -len(end)]: index for symbol, index in ids.items() if symbol.startswith(start)}
+        tags = self.dictionaries["target"].languages()
         if len(tags) == 1 and "tgt_lang" not in table.columns:
             return np.full(len(table), next(iter(tags.values())), np.int32)
         return np.array(list(tags.values()), np.int32)[table.indices_in(list(tags), "tgt_lang", "languages")]

@@ -14,6 +14,7 @@ from etils import epath
 from orbax.checkpoint import v1 as ocp
 
 from unitjax.errors import UserError
+from unitjax.files import PathLike
 from unitjax.models.parameters import Params
 from unitjax.training.step import State
 
@@ -31,12 +32,12 @@ class Checkpoint:
     params: Params
 
 
-def locate(path: str | os.PathLike[str]) -> epath.Path:
+def locate(path: PathLike) -> epath.Path:
     """A local path made absolute, as Orbax needs, or a URL such as gs://bucket/run as it is."""
     return epath.Path(path if is_remote(path) else Path(path).expanduser().resolve())
 
 
-def is_remote(path: str | os.PathLike[str]) -> bool:
+def is_remote(path: PathLike) -> bool:
     return "://" in os.fspath(path)
 
 

@@ -16,50 +16,17 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 
 from unitjax.data.pipeline import Layout, Source, fingerprint, steps_in, training_batches
 from unitjax.models.parameters import Blueprint, Params
-from unitjax.options import Count, Folder, Kernel, Natural, Precision, options
 from unitjax.runtime import pass_frames, release_free_memory
 from unitjax.sharding import device_mesh, local_positions, place
 from unitjax.training.checkpoints import Saver
+from unitjax.training.config import OptimizerConfig, TrainConfig
 from unitjax.training.metrics import MetricsLog
-from unitjax.training.optimizer import OptimizerConfig
 from unitjax.training.preemption import stop_requests
 from unitjax.training.progress import Progress, check_finite
 from unitjax.training.run import Run
 from unitjax.training.step import Evaluator, Objective, State, abstract_state, compile_update, shardings, to_devices
 
 log = logging.getLogger(__name__)
-
-
-@options
-class TrainConfig:
-    max_update: Count = 1000
-    """Updates in the whole run."""
-    max_epoch: Count | None = None
-    """Stop after this many epochs, if that comes before max_update."""
-    update_freq: Count = 1
-    """Passes of data.max_tokens frames that make one update."""
-    seed: Natural = 1
-    """Seed for the weights, the order of the data and dropout."""
-    log_interval: Count = 50
-    """Updates between lines of metrics.jsonl."""
-    save_interval_updates: Count = 1000
-    """Updates between checkpoints; each is validated first."""
-    keep_interval_updates: Count = 1
-    """How many of the latest checkpoints to keep, besides the best."""
-    finetune_from_model: Folder = None
-    """Start from the weights of this run, checkpoint or fairseq .pt file."""
-    precision: Precision = "auto"
-    """The type of matrix products' operands; auto is bfloat16 where that is faster."""
-    attention_kernel: Kernel = "auto"
-    """auto is cudnn on a GPU, splash on a TPU, and otherwise blockwise."""
-    fully_sharded: bool = False
-    """Split the parameters and the optimizer state over all devices."""
-    profile_steps: tuple[Count, Count] | None = None
-    """The first and last step of a profiler trace, which is written beside the TensorBoard logs."""
-
-    def __post_init__(self) -> None:
-        if self.profile_steps and not self.profile_steps[0] <= self.profile_steps[1] <= self.max_update:
-            raise ValueError("profile_steps must be FIRST,LAST, in order and within max_update.")
 
 
 # The seed and the frames of an update decide the batches; the fingerprint of the data covers them.
@@ -106,6 +73,7 @@ def fit(job: Job, run: Run, config: TrainConfig, optimizer: OptimizerConfig) -> 
     steps = range(run.step, max(last, run.step))
     step, stop = run.step, None
     metrics: dict[str, Any] = {}
+    compiled = set()
 
     with contextlib.ExitStack() as stack:
         stop_requested = stack.enter_context(stop_requests())
@@ -128,7 +96,8 @@ def fit(job: Job, run: Run, config: TrainConfig, optimizer: OptimizerConfig) -> 
             if step == max(first_traced, steps.start + 1) <= last_traced:
                 profiler.enter_context(jax.profiler.trace(str(run.path / "tensorboard")))
             state, stats = update(state, to_devices(batch, mesh), seed)
-            if step == steps.start + 1:
+            if (shape := tuple(array.shape for array in batch.values())) not in compiled:
+                compiled.add(shape)
                 release_free_memory()
             saving = stop_requested() is not None or step % config.save_interval_updates == 0 or step == steps.stop
             progress.add(step, stats, line_due=saving or step % config.log_interval == 0)

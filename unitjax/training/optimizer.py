@@ -1,35 +1,13 @@
 """Adam and its learning-rate schedules."""
 
-from typing import Literal
-
 import jax.numpy as jnp
 import optax
 from jax import Array
 
 from unitjax.models.parameters import Params
-from unitjax.options import Natural, Positive, Rate, Weight, options
+from unitjax.training.config import OptimizerConfig
 
 Moments = dict[str, Params]
-
-
-@options
-class OptimizerConfig:
-    lr: Weight = 5e-4
-    """The peak learning rate."""
-    lr_scheduler: Literal["inverse_sqrt", "fixed", "cosine", "polynomial_decay"] = "inverse_sqrt"
-    """The rate after warm-up. Cosine and (linear) polynomial decay reach 0 at the last update."""
-    warmup_updates: Natural = 4000
-    """Updates over which the rate rises linearly."""
-    warmup_init_lr: Weight = 1e-7
-    """The rate of the first update."""
-    adam_betas: tuple[Rate, Rate] = (0.9, 0.98)
-    """Decay of Adam's two moments."""
-    adam_eps: Positive = 1e-8
-    """Added to the root of the second moment."""
-    weight_decay: Weight = 0.0
-    """Decoupled weight decay, on every parameter."""
-    clip_norm: Weight = 1.0
-    """The gradient's largest norm; 0 for no clipping."""
 
 
 def learning_rate(config: OptimizerConfig, done: Array, max_update: int) -> Array:

@@ -4,47 +4,47 @@ import contextlib
 import dataclasses
 import json
 import logging
-import os
 import secrets
+import shutil
 import zlib
 from collections.abc import Collection
 from typing import Any
 
-import filelock
 import jax
 
 from unitjax.errors import UserError
+from unitjax.files import PathLike, locked
 from unitjax.options import flatten
 from unitjax.sharding import from_every_host
 from unitjax.training import checkpoints
 
 log = logging.getLogger(__name__)
 
+_LOCK = ".lock"
+
 
 class Run(contextlib.AbstractContextManager["Run"]):
-    def __init__(self, workdir: str | os.PathLike[str]):
+    def __init__(self, workdir: PathLike):
         self.path = checkpoints.locate(workdir)
+        new = not self.path.exists()
         self.path.mkdir(parents=True, exist_ok=True)
-        self._lock = None
-        if jax.process_index() == 0 and not checkpoints.is_remote(self.path):
-            self._lock = filelock.FileLock(self.path / ".lock")
-        try:
-            if self._lock:
-                self._lock.acquire(blocking=False)
-        except filelock.Timeout:
-            raise UserError(f"Another trainer is running in {self.path}.") from None
-        try:
+        with contextlib.ExitStack() as stack:
+            if jax.process_index() == 0 and not checkpoints.is_remote(self.path):
+                stack.enter_context(locked(self.path / _LOCK, f"Another trainer is running in {self.path}."))
+                if new:
+                    stack.callback(self._remove_if_unused)
             self._check_shared()
             steps = checkpoints.saved_steps(self.path / checkpoints.FOLDER)
             self.step = int(steps[-1].name) if steps else 0
             self.saved = checkpoints.read_manifest(steps[-1]) if steps else None
-        except UserError:
-            self.__exit__()
-            raise
+            self._held = stack.pop_all()
 
     def __exit__(self, *error: object) -> None:
-        if self._lock:
-            self._lock.release()
+        self._held.close()
+
+    def _remove_if_unused(self) -> None:
+        if [path.name for path in self.path.iterdir()] == [_LOCK]:
+            shutil.rmtree(self.path, ignore_errors=True)
 
     def check_config(self, config: Any, may_change: Collection[str]) -> None:
         """Announces changes to the options or groups in `may_change`, and refuses any other."""

@@ -15,7 +15,8 @@ from unitjax.data.pipeline import Arrays, Layout, Source, evaluation_batches
 from unitjax.models.dropout import Noise
 from unitjax.models.parameters import Params
 from unitjax.sharding import AXIS, EVERYWHERE, local_positions, parameter_spec
-from unitjax.training.optimizer import Moments, OptimizerConfig, apply_gradients, learning_rate, zero_moments
+from unitjax.training.config import OptimizerConfig
+from unitjax.training.optimizer import Moments, apply_gradients, learning_rate, zero_moments
 
 Stats = dict[str, Any]
 BATCH = PartitionSpec(None, AXIS)  # [pass, row, ...]

@@ -1,7 +1,6 @@
 """Turn-taking reports: of real dialogues, and of a model's continuations beside them."""
 
 import logging
-import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,13 +14,15 @@ from unitjax.data import corpus
 from unitjax.data.activity import speaking_in
 from unitjax.data.dialogue import DataConfig
 from unitjax.data.dictionary import Dictionary
+from unitjax.data.lines import locate
 from unitjax.data.recordings import channel_names, find_recordings, is_audio
 from unitjax.data.records import UnitRecord, channel_rows, read_records
 from unitjax.data.units import FRAME_RATE, Units
 from unitjax.errors import UserError
+from unitjax.files import PathLike
 
 if TYPE_CHECKING:
-    from unitjax.tasks.dialogue_model import DialogueModel
+    from unitjax.tasks.dialogue.model import DialogueModel
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +67,7 @@ def _channels(folder: Path, split: str) -> list[str]:
 
 def compare_turns(
     model: "DialogueModel",
-    data: str | os.PathLike[str] | None = None,
+    data: PathLike | None = None,
     split: str = "valid",
     *,
     silent_units: Silent = None,
@@ -103,9 +104,8 @@ def _excerpts(frames: corpus.Corpus, prompt_frames: int, settings: Continuations
         )
     ends = counts.cumsum()
     for number in np.linspace(0, total - 1, min(settings.prompts, total)).round().astype(int):
-        line = int(np.searchsorted(ends, number, "right"))
-        start = (number - ends[line] + counts[line]) * settings.frames
-        yield frames.line(line, start, prompt_frames + settings.frames)
+        line, excerpt = locate(ends, number)
+        yield frames.line(line, excerpt * settings.frames, prompt_frames + settings.frames)
 
 
 def _silent(given: Silent, units: Units, dictionaries: Sequence[Dictionary]) -> list[str]:

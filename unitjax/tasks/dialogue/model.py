@@ -27,12 +27,12 @@ from unitjax.files import json_line
 from unitjax.models.ensemble import Ensemble
 from unitjax.models.parameters import Params, for_inference
 from unitjax.sharding import AcrossRows, device_mesh, place, unstack
-from unitjax.tasks.duplex import Duplex
+from unitjax.tasks.dialogue.duplex import Duplex
 from unitjax.training.checkpoints import Checkpoint
 from unitjax.training.step import Evaluator, add_up
 
 if TYPE_CHECKING:
-    from unitjax.tasks.dialogue import Dialogue
+    from unitjax.tasks.dialogue.task import Dialogue
 
 log = logging.getLogger(__name__)
 
@@ -105,7 +105,7 @@ class DialogueModel:
         return map(json_line, self._continue(list(records), options))
 
     def _listen(self, path: Path, options: DialogueGeneration) -> Iterator[tuple[str, Record]]:
-        from unitjax.tasks.encoder import load_encoder  # only audio prompts pay for importing it
+        from unitjax.audio.encoder import load_encoder  # only audio prompts pay for importing it
 
         if not options.encoder:
             raise UserError(f"{path} is audio, which needs --encoder={self.units.encoder or 'NAME'}.")

@@ -1,13 +1,11 @@
-"""Grapheme to phoneme, with CTC."""
+"""A trained grapheme-to-phoneme model, as `unitjax.load` returns it."""
 
-import dataclasses
 import functools
 import heapq
 import logging
-import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,38 +15,22 @@ from unitjax import runtime, scoring
 from unitjax.command_options import PhonemeGeneration, PhonemeSearch
 from unitjax.data import lexicon
 from unitjax.data.collate import few_shapes, filled
-from unitjax.data.g2p import CtcExamples, DataConfig, Graphemes, Phonemes, find_alphabets
 from unitjax.data.lines import Lines
-from unitjax.data.pipeline import Source
-from unitjax.data.plan import Batch, Order
+from unitjax.data.plan import Batch
 from unitjax.data.records import is_record, read_records
 from unitjax.decode.ctc import NO_LABEL, prefix_search
 from unitjax.errors import UserError
-from unitjax.files import in_groups, json_line, peek
-from unitjax.models.conformer import CtcConformer, ModelConfig
-from unitjax.models.dropout import Noise
-from unitjax.models.losses import ctc, ctc_errors, emissions
-from unitjax.models.numerics import Numerics
-from unitjax.models.parameters import Blueprint, Params
-from unitjax.options import options
+from unitjax.files import PathLike, in_groups, json_line, peek
+from unitjax.models.losses import emissions
+from unitjax.models.parameters import Params
 from unitjax.sharding import AcrossRows
-from unitjax.tasks.base import Assets, RowTask, TrainedModel, as_list
+from unitjax.tasks.base import TrainedModel, as_list
 from unitjax.training.checkpoints import Checkpoint
-from unitjax.training.loop import TrainConfig
-from unitjax.training.optimizer import OptimizerConfig
-from unitjax.training.step import Stats
+
+if TYPE_CHECKING:
+    from unitjax.tasks.g2p.task import GraphemeToPhoneme
 
 log = logging.getLogger(__name__)
-
-
-@options
-class Config:
-    task: ClassVar[str] = "g2p"
-
-    data: DataConfig = dataclasses.field(default_factory=DataConfig)
-    model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
-    optimizer: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)
-    train: TrainConfig = dataclasses.field(default_factory=TrainConfig)
 
 
 class Pronunciation(NamedTuple):
@@ -76,9 +58,7 @@ class PhonemeModel(TrainedModel):
             [(f"Text {n}", text) for n, text in enumerate(as_list(texts), 1)], PhonemeSearch(beam=beam, **options)
         )
 
-    def evaluate(
-        self, data: str | os.PathLike[str] | None = None, split: str = "valid", **options: Any
-    ) -> dict[str, Any]:
+    def evaluate(self, data: PathLike | None = None, split: str = "valid", **options: Any) -> dict[str, Any]:
         """WER and PER in percent, over every distinct spelling against its closest pronunciation."""
         settings = PhonemeSearch(**options)
         config = self._data(data, max_tokens=settings.max_tokens)
@@ -163,51 +143,3 @@ def _joined(pieces: list[list[Pronunciation]], count: int) -> list[Pronunciation
         return heapq.nlargest(count, both, key=lambda each: each.score)
 
     return functools.reduce(join, pieces) if pieces else [Pronunciation("", 0.0)]
-
-
-class GraphemeToPhoneme(RowTask):
-    Config, Model = Config, PhonemeModel
-
-    def __init__(self, config: Any, assets: Assets, numerics: Numerics):
-        super().__init__(config, assets, numerics)
-        self.graphemes, self.phonemes = Graphemes(config.data, assets["graphemes"]), Phonemes(assets)
-        sizes = self.graphemes.size, self.phonemes.blank + 1
-        self.blueprint = Blueprint(lambda rngs: CtcConformer(config.model, *sizes, numerics, rngs))
-
-    @classmethod
-    def gather_assets(cls, config: Any, inherited: Assets | None) -> Assets:
-        data = config.data
-        if inherited and (data.grapheme_vocab or data.phoneme_vocab or data.phoneme_tokenizer != "auto"):
-            log.info("The alphabets are those of the weights so far, not of the config's vocabularies.")
-        return inherited or find_alphabets(data)
-
-    def has_split(self, data: DataConfig, split: str) -> bool:
-        return data.file(split) not in (None, data.file(data.train_subset))
-
-    def source(self, data: DataConfig, split: str, *, training: bool) -> Source:
-        repeat, passes = self.config.model.repeat, self.config.train.update_freq
-        examples = CtcExamples.of(data.entries(split), self.graphemes, self.phonemes, repeat, data.max_source_len)
-        return Source(examples, examples.selection.plan(data, passes, Order(), training=training))
-
-    def example_input(self, split: str) -> str:
-        return "".join(f"{entry.graphemes}\n" for entry in self.config.data.entries(split)[:8])
-
-    def logits(self, params: Params, batch: Any, noise: Noise | None) -> tuple[jax.Array, jax.Array]:
-        """With each row's number of CTC frames."""
-        lengths = batch["source_lengths"]
-        frames = (lengths - self.graphemes.closing).clip(0) * self.config.model.repeat
-        return self.blueprint.bind(params)(batch["source"], lengths, noise), frames
-
-    def counts(self, batch: Any) -> Stats:
-        return {"labels": batch["target_lengths"], "positions": batch["source_lengths"]}
-
-    def sums(self, params: Params, batch: Any, noise: Noise | None) -> Stats:
-        inputs = (*self.logits(params, batch, noise), batch["target"], batch["target_lengths"], self.phonemes.blank)
-        return {"loss": ctc(*inputs)[0]} | ({"errors": ctc_errors(*inputs)} if noise is None else {})
-
-    def loss(self, sums: Stats, counts: Stats, step: Any = None) -> Any:
-        return sums["loss"] / counts["labels"].clip(1)
-
-    def metrics(self, sums: Stats, counts: Stats) -> dict[str, Any]:
-        errors = {"error_rate": float(sums["errors"] / max(counts["labels"], 1))} if "errors" in sums else {}
-        return errors | {"frames": int(counts["positions"])}

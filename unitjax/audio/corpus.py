@@ -10,18 +10,18 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import filelock
 import numpy as np
 from tqdm.auto import tqdm
 
+from unitjax.audio.encoder import Encoder
 from unitjax.command_options import CorpusOptions
-from unitjax.data.activity import speaking
+from unitjax.data.activity import levels, speaking
+from unitjax.data.lines import locate
 from unitjax.data.recordings import Recording, Unreadable, channel_names, find_recordings
 from unitjax.data.units import CENTROIDS, FILE, Units
 from unitjax.errors import UserError, optional
-from unitjax.files import read_lines, replacing
+from unitjax.files import PathLike, locked, read_lines, replacing
 from unitjax.options import refuse_set
-from unitjax.tasks.encoder import Encoder
 
 log = logging.getLogger(__name__)
 
@@ -38,9 +38,7 @@ class Encoded(NamedTuple):
     skipped: list[str]  # why, for each recording that was left out
 
 
-def encode_corpus(
-    encoder: Encoder, audio: str | os.PathLike[str], output: str | os.PathLike[str], **options: Any
-) -> Encoded:
+def encode_corpus(encoder: Encoder, audio: PathLike, output: PathLike, **options: Any) -> Encoded:
     """Encodes a folder or a wav2vec manifest. The options are those of `CorpusOptions`; the same call resumes.
 
     An encoder without centroids gets those of `output`, or else new ones.
@@ -77,11 +75,8 @@ def _owning(folder: Path) -> Iterator[None]:
     if taken and not (folder / _PARTS).is_dir():
         raise UserError(f"{taken[0]} is not from encode, which could overwrite it. Choose another folder.")
     (folder / _PARTS).mkdir(parents=True, exist_ok=True)
-    try:
-        with filelock.FileLock(folder / _PARTS / ".lock", blocking=False):
-            yield
-    except filelock.Timeout:
-        raise UserError(f"Another encoder is writing to {folder}.") from None
+    with locked(folder / _PARTS / ".lock", f"Another encoder is writing to {folder}."):
+        yield
 
 
 def _check_earlier_run(folder: Path, stored: Units, recordings: Sequence[Recording], settings: CorpusOptions) -> None:
@@ -134,12 +129,13 @@ def _fit(encoder: Encoder, seconds: dict[Recording, float], channels: int, setti
     sample, count = np.empty((size, encoder.shape.width), np.float32), 0
     with tqdm(total=size, desc="Sampling for k-means", unit="frame", disable=None, leave=False) as bar:
         for excerpt in np.random.default_rng(settings.seed).permutation(ends[-1]):
-            index = int(np.searchsorted(ends, excerpt, "right"))
-            start = (excerpt - (ends[index - 1] if index else 0)) * length
-            start = max(min(start, seconds[recordings[index]] - length), 0)  # whole excerpts compile one shape
+            index, number = locate(ends, excerpt)
+            start = max(min(number * length, seconds[recordings[index]] - length), 0)  # whole ones compile one shape
+            repeated = round((number * length - start) / length * _EXCERPT)
             with contextlib.suppress(Unreadable):  # it is named when its turn comes
                 for states, _ in encoder.pieces(recordings[index].blocks(encoder.rate, start, length), quantize=False):
-                    new = states.swapaxes(0, 1).reshape(-1, sample.shape[1])[: size - count]
+                    new = states[:, repeated:].swapaxes(0, 1).reshape(-1, sample.shape[1])[: size - count]
+                    repeated = max(repeated - states.shape[1], 0)
                     sample[count : count + len(new)] = new
                     count += len(new)
             bar.update(count - bar.n)
@@ -164,7 +160,7 @@ def _encode_new(encoder: Encoder, seconds: dict[Recording, float], folder: Path,
     parts, new, units = {}, [], encoder.units
     for recording in seconds:
         stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in recording.paths]
-        key = ascii([recording.name, stamps, units.encoder_digest, encoder.window, units.centroids_digest])
+        key = ascii([recording.name, stamps, units.encoder_digest, units.window, units.centroids_digest])
         parts[recording.name] = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.npy"
         if not parts[recording.name].exists():
             new.append(recording)
@@ -174,9 +170,9 @@ def _encode_new(encoder: Encoder, seconds: dict[Recording, float], folder: Path,
         for recording in new:
             pieces = []
             try:
-                for piece in encoder.pieces(recording.blocks(encoder.rate), quantize=True):
-                    pieces.append(piece)
-                    bar.update(min(piece[0].shape[1] * encoder.shape.hop / encoder.rate, total - bar.n))
+                for found, samples in encoder.pieces(recording.blocks(encoder.rate), quantize=True):
+                    pieces.append((found, levels(samples, encoder.shape.hop)))
+                    bar.update(min(samples.shape[1] / encoder.rate, total - bar.n))
                 if not pieces:
                     raise Unreadable(f"{recording.paths[0]} is shorter than one frame.")
             except Unreadable as error:

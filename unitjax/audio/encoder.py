@@ -11,7 +11,6 @@ import numpy as np
 from unitjax import runtime
 from unitjax.analysis.timeline import Conversation
 from unitjax.data import units as unit_files
-from unitjax.data.activity import levels
 from unitjax.data.audio import Audio, as_floats, read_array
 from unitjax.data.collate import few_shapes, filled, overlapping, stack
 from unitjax.data.recordings import Recording, channel_names
@@ -20,7 +19,7 @@ from unitjax.errors import UserError
 from unitjax.files import PathLike, in_groups
 from unitjax.interop import kmeans, wav2vec
 from unitjax.models.numerics import Numerics
-from unitjax.models.parameters import Blueprint, for_inference
+from unitjax.models.parameters import Blueprint, Params, for_inference
 from unitjax.models.wav2vec import Wav2Vec, nearest
 from unitjax.options import Kernel, Precision
 from unitjax.sharding import AcrossRows, device_mesh, place
@@ -36,7 +35,7 @@ class Encoder:
     def __init__(self, name: str, layer: int | None, window: int, numerics: Numerics):
         shape, params = wav2vec.read_encoder(name, layer)
         self.shape, self.rate, self._mesh = shape, shape.sample_rate, device_mesh()
-        self.window, self._margin = window, min(_MARGIN, window // 8)
+        self._window, self._margin = window, min(_MARGIN, window // 8)
         blueprint = Blueprint(lambda rngs: Wav2Vec(shape, numerics, rngs))
         blueprint.check(params, name)
         first = "extractor.convolutions.0.weight"
@@ -50,8 +49,12 @@ class Encoder:
             frame_rate=self.rate / shape.hop,
         )
         self._centroids = None
-        self._states = AcrossRows(lambda batch, params: blueprint.bind(params)(*batch), self._mesh)
-        self._nearest = AcrossRows(nearest, self._mesh)
+
+        def encode(batch: Any, params: Params, centroids: Any) -> Any:
+            states = blueprint.bind(params)(*batch)
+            return states if centroids is None else nearest(states, centroids)
+
+        self._encode = AcrossRows(encode, self._mesh)
 
     def __repr__(self) -> str:
         return f"Encoder({self.units.encoder!r}, layer={self.units.layer}, clusters={self.units.clusters})"
@@ -77,23 +80,24 @@ class Encoder:
         return Conversation(zip(channel_names(len(rows)), strings, strict=True), self.units, heard=True)
 
     def pieces(self, blocks: Iterable[np.ndarray], *, quantize: bool) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """For samples [channel, time] of any length: units or states, and loudness, a window at a time."""
+        """For samples [channel, time] of any length: units or states, and their samples, a window at a time."""
         if quantize and self._centroids is None:
             raise UserError("This encoder has no centroids. Load it with some, or fit them with encode_corpus.")
-        shape, budget = self.shape, max(runtime.inference_frames(), self.window) * self._mesh.size
-        every = overlapping(blocks, self.window, self._margin, shape.hop, shape.field)
-        for _, windows in in_groups(every, 2 * budget // self.window):
+        shape, budget = self.shape, max(runtime.inference_frames(), self._window) * self._mesh.size
+        every = overlapping(blocks, self._window, self._margin, shape.hop, shape.field)
+        for _, windows in in_groups(every, 2 * budget // self._window):
             results = iter(self._rows([row for samples, _ in windows for row in samples], budget, quantize))
             for samples, kept in windows:
-                yield np.array([next(results)[kept] for _ in samples]), levels(samples, shape.hop)[:, kept]
+                own = samples[:, kept.start * shape.hop : kept.stop * shape.hop]
+                yield np.array([next(results)[kept] for _ in samples]), own
 
     def _rows(self, rows: Sequence[np.ndarray], budget: int, quantize: bool) -> list[np.ndarray]:
         def run(batch: Any) -> np.ndarray:
             own = [rows[index] if index >= 0 else rows[0][:0] for index in filled(batch)]
             # What follows the last frame counts in the norms over time.
             samples = stack(own, self.shape.samples(batch.width + 1) - 1)
-            states = self._states((samples, np.array([*map(len, own)])), self._params)
-            return self._nearest(states, self._centroids) if quantize else states
+            centroids = self._centroids if quantize else None
+            return self._encode((samples, np.array([*map(len, own)])), self._params, centroids)
 
         found: dict[int, np.ndarray] = {}
         batches = few_shapes([self.shape.frames(len(row)) for row in rows], budget, self._mesh.size, _WIDTH_UNIT)
@@ -114,7 +118,7 @@ class Encoder:
             samples = samples[:, None] if samples.ndim == 1 else samples
             channel_names(samples.shape[1])
             blocks = iter([Audio(samples, rate).at(self.rate).T])
-        needed = None if frames is None else frames // (self.window - 2 * self._margin) + 1
+        needed = None if frames is None else frames // (self._window - 2 * self._margin) + 1
         if not (pieces := [piece for piece, _ in itertools.islice(self.pieces(blocks, quantize=quantize), needed)]):
             raise UserError(f"{name} is shorter than one frame.")
         return np.concatenate(pieces, 1)[:, :frames]

@@ -1,32 +1,15 @@
-"""Speech to text: recognition and translation."""
+"""What speech to text adds to the shared speech task: its dictionary and scores."""
 
-import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 from unitjax import scoring
 from unitjax.data.dictionary import Dictionary
-from unitjax.data.speech import DataConfig
 from unitjax.data.speech_config import SpeechConfig
 from unitjax.interop.fairseq import FairseqCheckpoint
-from unitjax.models.sequence_loss import LossConfig
-from unitjax.models.transformer_config import SpeechModelConfig as ModelConfig
-from unitjax.options import options
 from unitjax.tasks.speech import TARGET_TABLE, SpeechTask
-from unitjax.training.loop import TrainConfig
-from unitjax.training.optimizer import OptimizerConfig
-
-
-@options
-class Config:
-    task: ClassVar[str] = "speech_to_text"
-
-    data: DataConfig = dataclasses.field(default_factory=DataConfig)
-    model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
-    loss: LossConfig = dataclasses.field(default_factory=LossConfig)
-    optimizer: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)
-    train: TrainConfig = dataclasses.field(default_factory=TrainConfig)
+from unitjax.tasks.speech_to_text import Config
 
 
 class SpeechToText(SpeechTask):

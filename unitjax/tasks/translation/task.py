@@ -1,12 +1,11 @@
-"""Translation between two languages, of words or of units."""
+"""Translation's dictionaries, data and scores, and its trained model."""
 
-import dataclasses
 import functools
 import itertools
 import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 from flax import nnx
 
@@ -20,30 +19,15 @@ from unitjax.files import in_groups, json_line
 from unitjax.interop import transformer
 from unitjax.interop.fairseq import FairseqCheckpoint
 from unitjax.models.encoder_decoder import EncoderDecoder, TokenDecoder, TokenEncoder
-from unitjax.models.sequence_loss import LossConfig
-from unitjax.models.transformer_config import TextModelConfig as ModelConfig
-from unitjax.options import options
 from unitjax.tasks.base import Assets, as_list, dictionary_assets, manifest
 from unitjax.tasks.sequence import SequenceModel, SequenceTask, numbered
+from unitjax.tasks.translation import Config, ModelConfig
 from unitjax.training.checkpoints import Checkpoint
-from unitjax.training.loop import TrainConfig
-from unitjax.training.optimizer import OptimizerConfig
 
 log = logging.getLogger(__name__)
 
 _SIDES = ("source", "target")
 _ORIGIN = "the model's dictionary"
-
-
-@options
-class Config:
-    task: ClassVar[str] = "translation"
-
-    data: DataConfig = dataclasses.field(default_factory=DataConfig)
-    model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
-    loss: LossConfig = dataclasses.field(default_factory=LossConfig)
-    optimizer: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)
-    train: TrainConfig = dataclasses.field(default_factory=TrainConfig)
 
 
 class TranslationModel(SequenceModel):

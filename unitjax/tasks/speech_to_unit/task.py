@@ -1,33 +1,16 @@
-"""Speech to discrete units (arXiv 2107.05604)."""
+"""What speech to units adds to the shared speech task: its dictionary and scores."""
 
-import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 from unitjax import scoring
 from unitjax.data.dictionary import SPECIALS, Dictionary
-from unitjax.data.speech import UnitDataConfig as DataConfig
 from unitjax.data.speech_config import SpeechConfig, SpeechToUnitConfig
 from unitjax.errors import UserError
 from unitjax.interop.fairseq import FairseqCheckpoint
-from unitjax.models.sequence_loss import LossConfig
-from unitjax.models.transformer_config import UnitModelConfig as ModelConfig
-from unitjax.options import options
 from unitjax.tasks.speech import TARGET_TABLE, SpeechTask
-from unitjax.training.loop import TrainConfig
-from unitjax.training.optimizer import OptimizerConfig
-
-
-@options
-class Config:
-    task: ClassVar[str] = "speech_to_unit"
-
-    data: DataConfig = dataclasses.field(default_factory=DataConfig)
-    model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
-    loss: LossConfig = dataclasses.field(default_factory=LossConfig)
-    optimizer: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)
-    train: TrainConfig = dataclasses.field(default_factory=TrainConfig)
+from unitjax.tasks.speech_to_unit import Config
 
 
 class SpeechToUnit(SpeechTask):

@@ -1,145 +1,33 @@
-"""Phones to units, all frames at once."""
+"""Joins aligned phones and units, FastSpeech 2 and its losses for training."""
 
-import dataclasses
-import os
-from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 
-from unitjax import runtime
-from unitjax.command_options import Prosody, UnitEvaluation
 from unitjax.data import speech
-from unitjax.data.collate import few_shapes, filled, stack
 from unitjax.data.dictionary import Dictionary
 from unitjax.data.manifest import Manifest, table_text
 from unitjax.data.pipeline import Source
-from unitjax.data.plan import Batch, Order
+from unitjax.data.plan import Order
 from unitjax.data.speech_config import TextToUnitConfig
-from unitjax.data.text_to_unit import AlignedExamples, DataConfig, Phones, Reader, Rows
+from unitjax.data.text_to_unit import AlignedExamples, DataConfig, Phones, Reader
 from unitjax.data.tokenizers import Tokenizer, embedded_model
 from unitjax.errors import UserError
-from unitjax.files import json_line
 from unitjax.interop import fasttext2unit
 from unitjax.interop.fairseq import FairseqCheckpoint
 from unitjax.models.dropout import Noise, split
-from unitjax.models.fastspeech import FastSpeech, ModelConfig, Sizes, regulate
+from unitjax.models.fastspeech import FastSpeech, Sizes, regulate
 from unitjax.models.linear import within
 from unitjax.models.losses import cross_entropy
 from unitjax.models.numerics import Numerics
 from unitjax.models.parameters import Blueprint, Params
 from unitjax.models.speaker import Speakers
-from unitjax.options import Rate, Weight, options, refuse_set
-from unitjax.sharding import AcrossRows
-from unitjax.tasks.base import Assets, RowTask, TrainedModel, as_list, dictionary_assets, manifest
+from unitjax.tasks.base import Assets, RowTask, dictionary_assets, manifest
+from unitjax.tasks.text_to_unit import Config
+from unitjax.tasks.text_to_unit.model import UnitModel
 from unitjax.training.checkpoints import Checkpoint
-from unitjax.training.loop import TrainConfig
-from unitjax.training.optimizer import OptimizerConfig
 from unitjax.training.step import Stats
-
-MAX_FRAMES = 2**15  # of one output: eleven minutes at 50 Hz
-_ROWS_AT_ONCE = 1024  # whose phones' states wait on the host
-
-
-@options
-class LossConfig:
-    label_smoothing: Rate = 0.0
-    """The probability that the other units take from the target."""
-    dur_loss_weight: Weight = 1.0
-    """Weight of the squared error of log(1 + duration)."""
-
-
-@options
-class Config:
-    task: ClassVar[str] = "text_to_unit"
-
-    data: DataConfig = dataclasses.field(default_factory=DataConfig)
-    model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
-    loss: LossConfig = dataclasses.field(default_factory=LossConfig)
-    optimizer: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)
-    train: TrainConfig = dataclasses.field(default_factory=TrainConfig)
-
-
-class Spoken(NamedTuple):
-    unit: str
-    duration: str  # of each phone, and last of the end symbol
-
-
-class UnitModel(TrainedModel):
-    """An input is a string of phones, or a dict of "tgt_text" and other manifest columns."""
-
-    task: "TextToUnit"
-
-    def __init__(self, task: "TextToUnit", checkpoint: Checkpoint):
-        super().__init__(task, checkpoint)
-        bind, units = task.blueprint.bind, task.assets["units"]
-        self._encode = AcrossRows(lambda batch, params, factors: bind(params).encode(batch, None, factors), self._mesh)
-        self._decode = AcrossRows(lambda batch, params: bind(params).decode(*batch)[..., :units].argmax(-1), self._mesh)
-
-    def generate(self, inputs: Sequence[Any], **options: Any) -> list[Spoken]:
-        """The options are those of `Prosody`. Durations, pitch and energy that are given are used."""
-        settings, table = Prosody(**options), Manifest.of(as_list(inputs), "tgt_text")
-        return list(self._speak(self.reader(settings)(table, settings.seed), settings)) if len(table) else []
-
-    def evaluate(
-        self, data: str | os.PathLike[str] | None = None, split: str = "valid", **options: Any
-    ) -> dict[str, Any]:
-        """With the true durations, pitch and energy as input."""
-        config = self._data(data, **dataclasses.asdict(UnitEvaluation(**options)))
-        return self._evaluator(self._params, self.task.source(config, split, training=False))
-
-    def output_lines(self, path: Path, options: Prosody) -> Iterator[str]:
-        reader, first = self.reader(options), 0
-        for table in Manifest.in_parts(path):
-            for name, spoken in zip(
-                table.columns["id"], self._speak(reader(table, options.seed, first), options), strict=True
-            ):
-                yield json_line({"id": name, **spoken._asdict()})
-            first += len(table)
-
-    def reader(self, options: Prosody) -> Reader:
-        refuse_set(options, {"pitch", "energy"} - {*self.config.model.contours}, "has no effect: this model has none")
-        return self.task.reader(Dictionary.load(options.phone_names) if options.phone_names else None)
-
-    def _speak(self, rows: Rows, options: Prosody) -> Iterator[Spoken]:
-        """Durations come first, so that the frames' shape is chosen to hold them all."""
-        budget = options.max_tokens or runtime.inference_frames() * self._mesh.size
-        for start in range(0, len(rows.phones), _ROWS_AT_ONCE):
-            phones = self._phones(rows, np.arange(start, min(start + _ROWS_AT_ONCE, len(rows.phones))), options, budget)
-            for index, (_, durations) in enumerate(phones, start):
-                if durations.sum() > MAX_FRAMES:
-                    raise UserError(
-                        f"{rows.manifest.place(index)}: the output would have {durations.sum():,} frames, "
-                        f"over {MAX_FRAMES:,}. Split it."
-                    )
-            for units, (_, durations) in zip(self._units(phones, budget), phones, strict=True):
-                yield Spoken(*(" ".join(map(str, x.tolist())) for x in (units, durations)))
-
-    def _phones(self, rows: Rows, indices: np.ndarray, options: Prosody, budget: int) -> list[tuple[Any, Any]]:
-        """For each index, its phones' states and durations."""
-
-        def encode(batch: Batch) -> tuple[np.ndarray, np.ndarray]:
-            arrays = rows.read(np.where(filled(batch) < 0, -1, indices[filled(batch)]), batch.width, 0)
-            states, predicted = self._encode(arrays, self._params, {"pitch": options.pitch, "energy": options.energy})
-            frames = arrays.get("duration", np.expm1(predicted["duration"].clip(0, 20)))
-            return states[:, 0], np.rint(frames / options.speed).astype(int)
-
-        sizes, found = rows.phones.sizes[indices], {}
-        for batch, arrays in runtime.overlapped(encode, few_shapes(sizes, budget, self._mesh.size, 16)):
-            found.update({i: (x[: sizes[i]], n[: sizes[i]]) for i, x, n in zip(batch.indices, *arrays, strict=False)})
-        return [found[index] for index in range(len(indices))]
-
-    def _units(self, phones: Sequence[tuple[Any, Any]], budget: int) -> list[np.ndarray]:
-        def decode(batch: Batch) -> np.ndarray:
-            frames = [np.repeat(*phones[index], 0) if index >= 0 else phones[0][0][:0] for index in filled(batch)]
-            return self._decode((stack(frames, batch.width)[:, None], np.array([*map(len, frames)])), self._params)
-
-        lengths, found = [durations.sum() for _, durations in phones], {}
-        for batch, units in runtime.overlapped(decode, few_shapes(lengths, budget, self._mesh.size, 64)):
-            found.update({index: row[: lengths[index]] for index, row in zip(batch.indices, units, strict=False)})
-        return [found[index] for index in range(len(phones))]
 
 
 class TextToUnit(RowTask):

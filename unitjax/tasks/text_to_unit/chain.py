@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from unitjax import tasks
 from unitjax.command_options import ChainOptions, Prosody
 from unitjax.data.lexicon import read_entries
 from unitjax.data.text_to_unit import speaker_pool
 from unitjax.errors import UserError
-from unitjax.files import in_groups
+from unitjax.files import PathLike, in_groups
 from unitjax.options import changed_values
+from unitjax.tasks import registry
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ _SPOKEN = "#%&@"  # Unicode calls these punctuation
 
 
 def text_to_units(
-    sentences: Iterable[str], model: Any, lexicon: str | os.PathLike[str] | None = None, g2p: Any = None, **options: Any
+    sentences: Iterable[str], model: Any, lexicon: PathLike | None = None, g2p: Any = None, **options: Any
 ) -> Iterator[str]:
     """A line of units for each sentence, as they are read. The options are those of `ChainOptions`.
 
@@ -37,7 +37,7 @@ def text_to_units(
 
 
 class Chain:
-    def __init__(self, model: Any, lexicon: str | os.PathLike[str] | None, g2p: Any, options: ChainOptions):
+    def __init__(self, model: Any, lexicon: PathLike | None, g2p: Any, options: ChainOptions):
         if not (lexicon or g2p):
             raise UserError("Give a lexicon, a g2p model or both.")
         self._model, self._g2p, self._options = _loaded(model, "text_to_unit"), g2p and _loaded(g2p, "g2p"), options
@@ -127,7 +127,7 @@ def _key(text: str) -> str:
 
 
 def _loaded(model: Any, task: str) -> Any:
-    loaded = tasks.load(model) if isinstance(model, str | os.PathLike) else model
+    loaded = registry.load(model) if isinstance(model, str | os.PathLike) else model
     if loaded.config.task != task:
         raise UserError(f"{model} is a {loaded.config.task} model, where a {task} model is needed.")
     return loaded

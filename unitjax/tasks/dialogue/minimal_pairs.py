@@ -10,7 +10,7 @@ from unitjax.data.records import channel_symbols
 from unitjax.errors import UserError
 
 if TYPE_CHECKING:
-    from unitjax.tasks.dialogue_model import DialogueModel
+    from unitjax.tasks.dialogue.model import DialogueModel
 
 SIDES = ("good", "bad")
 

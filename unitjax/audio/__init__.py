@@ -1,0 +1,1 @@
+"""Between audio and units, with pretrained models."""

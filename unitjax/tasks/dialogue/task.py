@@ -1,0 +1,153 @@
+"""Joins the dialogue data, model and loss for training. `model` has what users then load."""
+
+import json
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from unitjax.data import corpus
+from unitjax.data.blocks import Blocks
+from unitjax.data.dialogue import DataConfig, DialogueExamples, check_lengths, new_dictionary
+from unitjax.data.pipeline import Source
+from unitjax.data.plan import BatchPlan
+from unitjax.data.records import Codec, opening_frames
+from unitjax.data.units import Units
+from unitjax.errors import UserError
+from unitjax.interop import speech_dlm
+from unitjax.interop.fairseq import FairseqCheckpoint
+from unitjax.models.dialogue import DialogueTransformer, Sizes
+from unitjax.models.dialogue_loss import DialogueLoss, Stats
+from unitjax.models.dropout import Noise
+from unitjax.models.numerics import Numerics
+from unitjax.models.parameters import Blueprint, Params
+from unitjax.tasks.base import (
+    Assets,
+    Dictionaries,
+    Task,
+    Training,
+    dictionary_assets,
+    manifest,
+    parse_dictionaries,
+    warn_no_validation,
+)
+from unitjax.tasks.dialogue import Config, ModelConfig
+from unitjax.tasks.dialogue.model import DialogueModel
+from unitjax.training.checkpoints import Checkpoint
+from unitjax.training.run import Run, as_json
+
+log = logging.getLogger(__name__)
+
+
+class Dialogue(Task):
+    Config = Config
+
+    def __init__(self, config: Any, assets: Assets, numerics: Numerics):
+        super().__init__(config, assets, numerics)
+        self.channels, self.units = list(self.dictionaries), Units.of_assets(assets)
+        weights = config.loss.channel_weights
+        if weights is not None and len(weights) != len(self.channels):
+            raise UserError(f"loss.channel_weights needs one weight for each of {', '.join(self.channels)}.")
+        self.criterion = DialogueLoss(config.loss, self.channels)
+        self.counts, self.loss, self.metrics = (self.criterion.counts, self.criterion.objective, self.criterion.metrics)
+
+        vocabulary = len(self.dictionaries[self.channels[0]])
+        self.predicted = min(config.data.output_dictionary_size or vocabulary, vocabulary)
+        self.context = config.model.max_target_positions or config.data.tokens_per_sample + config.data.add_bos_token
+        outputs = vocabulary if config.model.share_decoder_input_output_embed else self.predicted
+        sizes = Sizes(vocabulary, outputs, self.context, self.criterion.heads, config.loss.duration_prediction)
+        self.blueprint = Blueprint(lambda rngs: DialogueTransformer(config.model, sizes, numerics, rngs))
+
+    @classmethod
+    def dictionary_folder(cls, data: DataConfig) -> Path | None:
+        return data.folders()[0] if data.path else None
+
+    @classmethod
+    def architecture(cls, model: ModelConfig) -> dict[str, Any]:
+        widths = {"decoder_input_dim": model.input_width, "decoder_output_dim": model.output_width}
+        return as_json(model) | widths | {"decoder_cross_layers": model.cross_layers}
+
+    @classmethod
+    def for_training(cls, config: Any, numerics: Numerics, run: Run, parent: Checkpoint | None) -> Training:
+        data, folders = config.data, config.data.folders()
+        channels = data.find_channels(folders[0])
+        training = [data.open(folder, data.train_subset, channels) for folder in folders]
+        held_out = _open_validation(data, folders[0], channels)
+        log.info("Channels: %s", ", ".join(channels))
+        if run.saved or parent:
+            dictionaries, origin = _inherited_dictionaries(channels, run, parent)
+        else:
+            dictionary, origin = new_dictionary(folders[0], channels, training, held_out)
+            dictionaries = dict.fromkeys(channels, dictionary)
+        task = cls(config, dictionary_assets(dictionaries) | _units(folders, run, parent).assets(), numerics)
+
+        def source(frames: corpus.Corpus, split: str, max_tokens: int, skip: bool) -> Source:
+            blocks = data.blocks(frames, split, config.train.seed, 0, task.context)
+            return task.source(blocks, frames.name, max_tokens, task.context, skip=skip)
+
+        corpora = [corpus.Corpus(split, dictionaries, origin) for split in training]
+        update_frames = data.max_tokens * config.train.update_freq
+        sources = [source(frames, data.train_subset, update_frames, skip=True) for frames in corpora]
+        validation, shown = None, corpora[0]
+        if held_out and data.valid_subset:
+            shown, budget = corpus.Corpus(held_out, dictionaries, origin), max(data.max_tokens, task.context)
+            validation = source(shown, data.valid_subset, budget, data.skip_invalid_size_inputs_valid_test)
+        prompts = map(Codec(dictionaries).decode, opening_frames(shown, min(task.context // 2, 250)))
+        return Training(task, sources, validation, "".join(json.dumps(prompt) + "\n" for prompt in prompts))
+
+    @classmethod
+    def load(cls, checkpoints: Sequence[Checkpoint], numerics: Numerics) -> DialogueModel:
+        return DialogueModel([cls.restore(checkpoint, numerics) for checkpoint in checkpoints], checkpoints)
+
+    @classmethod
+    def from_fairseq(cls, checkpoint: FairseqCheckpoint, data: Path | None) -> Checkpoint:
+        settings = speech_dlm.read_config(checkpoint)
+        dictionaries = speech_dlm.read_dictionaries(checkpoint, settings["data"]["channels"], data)
+        config = cls.converted(checkpoint, settings)
+        params = speech_dlm.read_params(checkpoint, tied=config.model.share_decoder_input_output_embed)
+        return Checkpoint(str(checkpoint.path), manifest(config, dictionary_assets(dictionaries)), params)
+
+    def sums(self, params: Params, batch: Any, noise: Noise | None) -> Stats:
+        model = self.blueprint.bind(params)
+        return self.criterion.sums(model.predict(model(batch["source"], noise=noise)[0]), batch)
+
+    def source(self, blocks: Blocks, name: str, max_tokens: int, limit: int, *, skip: bool) -> Source:
+        check_lengths(blocks, limit, name, skip=skip)
+        examples = DialogueExamples(
+            blocks, self.config.loss.delayed_duration_target, self.config.loss.max_target_durations
+        )
+        return Source(examples, BatchPlan(blocks.lengths, max_tokens, max_length=limit))
+
+
+def _inherited_dictionaries(channels: list[str], run: Run, parent: Checkpoint | None) -> tuple[Dictionaries, str]:
+    """With where they came from, for messages."""
+    if parent is None:
+        assert run.saved
+        if list(dictionaries := parse_dictionaries(run.saved["assets"])) != channels:
+            run.refuse(f"it was trained on the channels {', '.join(dictionaries)}")
+        return dictionaries, f"the dictionary of the run in {run.path} (for a new run, change --workdir)"
+    first, *others = parse_dictionaries(parent.manifest["assets"]).values()
+    if any(other != first for other in others):
+        raise UserError(
+            f"The channels of {parent.origin} have different dictionaries, so one embedding means two units."
+        )
+    return dict.fromkeys(channels, first), f"the dictionary of {parent.origin}"
+
+
+def _units(folders: Sequence[Path], run: Run, parent: Checkpoint | None) -> Units:
+    """What the folders and the weights so far know of the units, which must agree."""
+    known: list[tuple[object, Units]] = [(folder, Units.in_folder(folder)) for folder in folders]
+    if earlier := run.saved or (parent and parent.manifest):
+        known.append((parent.origin if parent else f"the run in {run.path}", Units.of_assets(earlier["assets"])))
+    return Units.agreed(known)
+
+
+def _open_validation(data: DataConfig, folder: Path, channels: Sequence[str]) -> corpus.Split:
+    if data.valid_subset is None:
+        return {}
+    if data.valid_subset != DataConfig.valid_subset:
+        return data.open(folder, data.valid_subset, channels)
+    split = corpus.open_split(folder, data.valid_subset, channels, data.dataset_impl)
+    if not split:
+        warn_no_validation(folder)
+    return split

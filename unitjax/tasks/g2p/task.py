@@ -1,0 +1,69 @@
+"""Joins pronunciations, the Conformer and CTC for training."""
+
+import logging
+from typing import Any
+
+import jax
+
+from unitjax.data.g2p import CtcExamples, DataConfig, Graphemes, Phonemes, find_alphabets
+from unitjax.data.pipeline import Source
+from unitjax.data.plan import Order
+from unitjax.models.conformer import CtcConformer
+from unitjax.models.dropout import Noise
+from unitjax.models.losses import ctc, ctc_errors
+from unitjax.models.numerics import Numerics
+from unitjax.models.parameters import Blueprint, Params
+from unitjax.tasks.base import Assets, RowTask
+from unitjax.tasks.g2p import Config
+from unitjax.tasks.g2p.model import PhonemeModel
+from unitjax.training.step import Stats
+
+log = logging.getLogger(__name__)
+
+
+class GraphemeToPhoneme(RowTask):
+    Config, Model = Config, PhonemeModel
+
+    def __init__(self, config: Any, assets: Assets, numerics: Numerics):
+        super().__init__(config, assets, numerics)
+        self.graphemes, self.phonemes = Graphemes(config.data, assets["graphemes"]), Phonemes(assets)
+        sizes = self.graphemes.size, self.phonemes.blank + 1
+        self.blueprint = Blueprint(lambda rngs: CtcConformer(config.model, *sizes, numerics, rngs))
+
+    @classmethod
+    def gather_assets(cls, config: Any, inherited: Assets | None) -> Assets:
+        data = config.data
+        if inherited and (data.grapheme_vocab or data.phoneme_vocab or data.phoneme_tokenizer != "auto"):
+            log.info("The alphabets are those of the weights so far, not of the config's vocabularies.")
+        return inherited or find_alphabets(data)
+
+    def has_split(self, data: DataConfig, split: str) -> bool:
+        return data.file(split) not in (None, data.file(data.train_subset))
+
+    def source(self, data: DataConfig, split: str, *, training: bool) -> Source:
+        repeat, passes = self.config.model.repeat, self.config.train.update_freq
+        examples = CtcExamples.of(data.entries(split), self.graphemes, self.phonemes, repeat, data.max_source_len)
+        return Source(examples, examples.selection.plan(data, passes, Order(), training=training))
+
+    def example_input(self, split: str) -> str:
+        return "".join(f"{entry.graphemes}\n" for entry in self.config.data.entries(split)[:8])
+
+    def logits(self, params: Params, batch: Any, noise: Noise | None) -> tuple[jax.Array, jax.Array]:
+        """With each row's number of CTC frames."""
+        lengths = batch["source_lengths"]
+        frames = (lengths - self.graphemes.closing).clip(0) * self.config.model.repeat
+        return self.blueprint.bind(params)(batch["source"], lengths, noise), frames
+
+    def counts(self, batch: Any) -> Stats:
+        return {"labels": batch["target_lengths"], "positions": batch["source_lengths"]}
+
+    def sums(self, params: Params, batch: Any, noise: Noise | None) -> Stats:
+        inputs = (*self.logits(params, batch, noise), batch["target"], batch["target_lengths"], self.phonemes.blank)
+        return {"loss": ctc(*inputs)[0]} | ({"errors": ctc_errors(*inputs)} if noise is None else {})
+
+    def loss(self, sums: Stats, counts: Stats, step: Any = None) -> Any:
+        return sums["loss"] / counts["labels"].clip(1)
+
+    def metrics(self, sums: Stats, counts: Stats) -> dict[str, Any]:
+        errors = {"error_rate": float(sums["errors"] / max(counts["labels"], 1))} if "errors" in sums else {}
+        return errors | {"frames": int(counts["positions"])}

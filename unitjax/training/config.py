@@ -1,0 +1,57 @@
+"""The options of the optimizer and of the training loop."""
+
+from typing import Literal
+
+from unitjax.options import Count, Folder, Kernel, Natural, Positive, Precision, Rate, Weight, options
+
+
+@options
+class OptimizerConfig:
+    lr: Weight = 5e-4
+    """The peak learning rate."""
+    lr_scheduler: Literal["inverse_sqrt", "fixed", "cosine", "polynomial_decay"] = "inverse_sqrt"
+    """The rate after warm-up. Cosine and (linear) polynomial decay reach 0 at the last update."""
+    warmup_updates: Natural = 4000
+    """Updates over which the rate rises linearly."""
+    warmup_init_lr: Weight = 1e-7
+    """The rate of the first update."""
+    adam_betas: tuple[Rate, Rate] = (0.9, 0.98)
+    """Decay of Adam's two moments."""
+    adam_eps: Positive = 1e-8
+    """Added to the root of the second moment."""
+    weight_decay: Weight = 0.0
+    """Decoupled weight decay, on every parameter."""
+    clip_norm: Weight = 1.0
+    """The gradient's largest norm; 0 for no clipping."""
+
+
+@options
+class TrainConfig:
+    max_update: Count = 1000
+    """Updates in the whole run."""
+    max_epoch: Count | None = None
+    """Stop after this many epochs, if that comes before max_update."""
+    update_freq: Count = 1
+    """Passes of data.max_tokens frames that make one update."""
+    seed: Natural = 1
+    """Seed for the weights, the order of the data and dropout."""
+    log_interval: Count = 50
+    """Updates between lines of metrics.jsonl."""
+    save_interval_updates: Count = 1000
+    """Updates between checkpoints; each is validated first."""
+    keep_interval_updates: Count = 1
+    """How many of the latest checkpoints to keep, besides the best."""
+    finetune_from_model: Folder = None
+    """Start from the weights of this run, checkpoint or fairseq .pt file."""
+    precision: Precision = "auto"
+    """The type of matrix products' operands; auto is bfloat16 where that is faster."""
+    attention_kernel: Kernel = "auto"
+    """auto is cudnn on a GPU, splash on a TPU, and otherwise blockwise."""
+    fully_sharded: bool = False
+    """Split the parameters and the optimizer state over all devices."""
+    profile_steps: tuple[Count, Count] | None = None
+    """The first and last step of a profiler trace, which is written beside the TensorBoard logs."""
+
+    def __post_init__(self) -> None:
+        if self.profile_steps and not self.profile_steps[0] <= self.profile_steps[1] <= self.max_update:
+            raise ValueError("profile_steps must be FIRST,LAST, in order and within max_update.")
