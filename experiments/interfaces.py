@@ -1,83 +1,200 @@
-"""python -m experiments.interfaces
+"""python -m experiments.interfaces [WORD ...]
 
-Times each task's commands and Python calls on its default config, cold and warm, and prints a Markdown table.
+Times the commands and Python calls, or those whose title has one of the words, and prints a Markdown table.
+The models are those of the default configs. They are trained first, unless --workdir already has them.
 """
 
+import argparse
 import contextlib
-import json
+import functools
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
-import numpy as np
 
 import unitjax
+from experiments import interface_inputs as inputs
 from unitjax.command_options import COMMANDS
-from unitjax.data.manifest import Manifest
+from unitjax.files import json_line
 
-USUAL = {"dialogue": 10}  # inputs; the others take 1,000
-COLUMNS = ("`train`", "`evaluate`", "`generate`, a few", "Python, a few", "Python, usual", "Python, 10x", "Compiled")
+ENCODER = "facebook/wav2vec2-base-960h"
+VOCODER = Path(__file__).resolve().parents[1] / "tests/fixtures/audio/vocoder/g_00000001"
+COLUMNS = ("Interface", "Usual input", "Small, s", "Usual, s", "10x, s", "Programs", "Peak GB")
 compilations = []
 
 
-def seconds(function, *arguments):
-    start = time.perf_counter()
-    function(*arguments)
-    return time.perf_counter() - start
+class Case(NamedTuple):
+    title: str
+    usual: int
+    what: str
+    prepare: Callable  # from a size to the work to time
 
 
 def command(name, *flags):
-    subprocess.run([sys.executable, "-m", f"unitjax.{name}", *flags], check=True, capture_output=True)
+    """Returns its peak memory in GB."""
+    process = subprocess.Popen([sys.executable, "-m", f"unitjax.{name}", *flags], stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"{name} failed.")
+    return usage.ru_maxrss / 2**20
 
 
-def cold_and_warm(function, *arguments):
-    shutil.rmtree("cache/compiled", ignore_errors=True)
-    Path("cache/compiled").mkdir()
-    return f"{seconds(function, *arguments):.1f} / {seconds(function, *arguments):.2f}"
+def shell(name, usual, what, flags, task=""):
+    def prepare(size):
+        words = flags(size)
+
+        def work():
+            shutil.rmtree("out", ignore_errors=True)
+            return command(name, *words)
+
+        return work
+
+    return Case(f"`{name}` {task}".strip(), usual, what, prepare)
 
 
-def mixed_inputs(task, path, count):
-    """The run's own examples, cut and repeated to many lengths."""
-    random = np.random.default_rng(count)
-    if task == "dialogue":
-        prompt = json.loads(path.read_text().splitlines()[0])
-        return [{name: x.split()[:size] for name, x in prompt.items()} for size in random.integers(1, 128, count)]
-    if task.startswith("speech"):
-        pieces = [np.load(name) for name in Manifest.read(path).column("audio")]
-    else:
-        lines = Manifest.read(path).column("tgt_text") if path.suffix == ".tsv" else path.read_text().splitlines()
-        pieces = [np.array(list(line) if task == "g2p" else line.split()) for line in lines]
-    rows = (np.concatenate(pieces)[start:][:size] for start, size in random.integers(1, 2 * len(pieces[0]), (count, 2)))
-    return list(rows) if task.startswith("speech") else [("" if task == "g2p" else " ").join(row) for row in rows]
+def python(title, usual, what, function, make):
+    def prepare(size):
+        call, argument = function(), make(size)
+        return lambda: call(argument) and None
+
+    return Case(title, usual, what, prepare)
 
 
-def row(task):
-    run, example = f"--checkpoint={task}", Path(task, COMMANDS[task].example)
-    flags = f"--config={task.replace('dialogue', 'dgslm')}", f"--workdir={task}"
-    cells = [f"{seconds(command, 'train', *flags):.0f}"]
-    cells.append(cold_and_warm(command, "evaluate", run))
-    cells.append(cold_and_warm(command, "generate", run, f"--input={example}", *COMMANDS[task].trial))
-    model, usual = unitjax.load(task), USUAL.get(task, 1000)
-    call = model.sample if task == "dialogue" else model.generate
+def task_cases(task):
+    run, dialogue = f"--checkpoint={task}", task == "dialogue"
+    usual, what = (10, "prompts") if dialogue else (1000, "rows")
+    split, mixed = functools.partial(inputs.held_out, task), functools.partial(inputs.mixed, task)
+    yield shell("generate", usual, what, lambda n: [run, f"--input={inputs.as_file(task, n)}", "--output=out/x"], task)
+    yield shell("evaluate", 10, "copies of valid", lambda n: [run, f"--data={split(n)}"], task)
+    if task in ("dialogue", "translation"):
+        flags = f"--task={task}", "--splits=valid", "--destdir=out"
+        yield shell("preprocess", 100, "copies of valid", lambda n: [f"--data={split(n)}", *flags], task)
+    methods = {
+        "dialogue": ("sample", "beam_search", "score", "features"),
+        "g2p": ("generate", "beam_search"),
+        "text_to_unit": ("generate",),
+    }
+    for method in methods.get(task, ("generate", "sample")):
+        size = 100 if method in ("score", "features") else usual
+        yield python(f"`.{method}()` {task}", size, what, lambda x=method: getattr(unitjax.load(task), x), mixed)
+    yield python(f"`.evaluate()` {task}", 10, "copies of valid", lambda: unitjax.load(task).evaluate, split)
+
+
+def other_cases():
+    def records(rows):
+        return f"--input={inputs.write('records.jsonl', map(json_line, rows))}"
+
+    def with_model(function, task="dialogue"):
+        return lambda: functools.partial(function, unitjax.load(task))
+
+    def converse(model, chunks):
+        return list(map(model.stream().step, ["7 7 12 12"] * chunks))
+
+    def turns(model, count):
+        return unitjax.compare_turns(model, inputs.held_out("dialogue", 10), prompts=count, frames=250)
+
+    def unitize(model, sentences):
+        return list(unitjax.text_to_units(sentences, model, g2p="g2p"))
+
+    def each(function):
+        return lambda items: list(map(function, items))
+
+    dialogue, chain = "--checkpoint=dialogue", ("--checkpoint=text_to_unit", "--g2p=g2p", "--output=out/x")
+    excerpts = dialogue, f"--data={inputs.held_out('dialogue', 10)}", "--frames=250", "--output=out"
+    encoding, voice = (
+        (f"--encoder={ENCODER}", "--clusters=50", "--output=out"),
+        (f"--vocoder={VOCODER}", "--output=out"),
+    )
+    dialogues = functools.partial(inputs.mixed, "dialogue")
+    yield python("`.stream()`", 250, "chunks of 80 ms", with_model(converse), int)
+    yield shell("turns", 10, "excerpts", lambda n: [*excerpts, f"--prompts={n}"])
+    yield python("`compare_turns()`", 10, "excerpts", with_model(turns), int)
+    counting = functools.partial(unitjax.turn_taking, silent_units=[0])
+    yield python("`turn_taking()`", 1000, "dialogues", lambda: counting, dialogues)
+    yield shell("pairs", 1000, "pairs", lambda n: [dialogue, records(inputs.pairs(n))])
+    yield python("`score_pairs()`", 1000, "pairs", with_model(unitjax.score_pairs), inputs.pairs)
+    yield shell("unitize", 1000, "sentences", lambda n: [*chain, f"--input={inputs.write('x', inputs.sentences(n))}"])
+    yield python("`text_to_units()`", 1000, "sentences", with_model(unitize, "text_to_unit"), inputs.sentences)
+    yield shell("encode", 3, "calls of 2 to 18 s", lambda n: [*encoding, f"--input={inputs.calls(n)}"])
+    yield python(
+        "`.features()` encoder",
+        3,
+        "calls of 2 to 18 s",
+        lambda: each(unitjax.load_encoder(ENCODER).features),
+        lambda n: sorted(inputs.calls(n).iterdir()),
+    )
+    yield shell("vocode", 100, "dialogues", lambda n: [*voice, records(inputs.low_units(n))])
+    yield python("`.vocode()`", 100, "dialogues", lambda: each(unitjax.load_vocoder(VOCODER).vocode), inputs.low_units)
+
+
+def seconds(work):
+    start = time.perf_counter()
+    result = work()
+    return time.perf_counter() - start, result
+
+
+def empty_caches():
+    for path in Path("cache/compiled").iterdir():
+        path.unlink()
+    jax.clear_caches()
     compilations.clear()
-    cells += [cold_and_warm(call, mixed_inputs(task, example, count)) for count in (4, usual, 10 * usual)]
-    return [*cells, str(len(compilations))]
+
+
+def measure(case):
+    cells = []
+    for size in (1, 10 * case.usual):
+        work = case.prepare(size)
+        empty_caches()
+        (cold, _), (warm, peak) = seconds(work), seconds(work)
+        cells.append(f"{cold:.1f} / {warm:.2f}")
+    programs, work = len(compilations), case.prepare(case.usual)
+    usual = min(seconds(work)[0] for _ in range(2))
+    extras = ("-", f"{peak:.2f}") if peak else (programs, "-")
+    return case.title, f"{case.usual:,} {case.what}", cells[0], f"{usual:.2f}", cells[1], *extras
+
+
+def print_row(*cells):
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
+def train_all():
+    print_row("Task", "`train --help`, s", "`train`, s", "`convert`, s", "`load()`, s")
+    print_row(*["---"] * 5)
+    for task in (task for task in COMMANDS if not Path(task).exists()):
+        config = f"--config={task.replace('dialogue', 'dgslm')}"
+        steps = (
+            functools.partial(command, "train", config, "--help"),
+            functools.partial(command, "train", config, f"--workdir={task}"),
+            functools.partial(command, "convert", f"--checkpoint={task}", f"--output={task}-shared"),
+            functools.partial(unitjax.load, task),
+        )
+        print_row(task, *(f"{seconds(step)[0]:.1f}" for step in steps))
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("words", nargs="*", default=[""])
+    parser.add_argument("--workdir", type=Path)
+    arguments = parser.parse_args()
     jax.monitoring.register_event_duration_secs_listener(
         lambda event, _, **details: event.endswith("backend_compile_duration") and compilations.append(event)
     )
-    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(arguments.workdir or scratch):
         os.environ["UNITJAX_CACHE"] = str(Path("cache").resolve())
-        print(f"| Task | {' | '.join(COLUMNS)} |\n" + "|---" * (1 + len(COLUMNS)) + "|")
-        for task in sys.argv[1:] or COMMANDS:
-            print(f"| {task} | {' | '.join(row(task))} |", flush=True)
+        train_all()
+        print()
+        print_row(*COLUMNS)
+        print_row(*["---"] * len(COLUMNS))
+        for case in (*(case for task in COMMANDS for case in task_cases(task)), *other_cases()):
+            if any(word in case.title for word in arguments.words):
+                print_row(*measure(case))
 
 
 if __name__ == "__main__":

@@ -94,6 +94,19 @@ def test_a_refused_run_leaves_no_folder(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_run_keeps_the_users_prompts_and_is_not_taken_for_a_fine_tuned_one(tmp_path):
+    (tmp_path / "prompts.jsonl").write_text("mine")
+    unitjax.fit(tiny_config(), tmp_path)
+    assert (tmp_path / "prompts.jsonl").read_text() == "mine"
+    with pytest.raises(UserError, match="did not start from"):
+        unitjax.fit(tiny_config({"train.finetune_from_model": DIALOGUE / "dlm5.pt"}), tmp_path)
+
+
+def test_a_tilde_in_a_flag_is_the_home_folder(tmp_path):
+    run("preprocess", f"--data={DIALOGUE / 'text'}", "--destdir=~/bin", cwd=tmp_path, env={"HOME": str(tmp_path)})
+    assert [path.name for path in tmp_path.iterdir()] == ["bin"]
+
+
 def test_data_for_a_checkpoint_that_needs_none_is_pointed_out(caplog):
     unitjax.load(DIALOGUE / "dlm5.pt", data=DIALOGUE / "bin")
     assert "no effect" not in caplog.text

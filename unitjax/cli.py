@@ -89,8 +89,8 @@ def _one_word(info: PrimitiveTypeInfo) -> PrimitiveConstructorSpec | None:
             return None
         if Path in kinds and "://" in words[0]:
             raise ValueError("this must be a local path")
-        if not listed:
-            return words[0]
+        if not listed:  # a shell leaves the ~ of --flag=~/x as it is
+            return os.path.expanduser(words[0]) if Path in kinds else words[0]  # noqa: PTH111
         inner = words[0][1:-1] if words[0][:1] + words[0][-1:] in ("()", "[]") else words[0]
         return tuple(filter(None, map(str.strip, inner.split(","))))
 

@@ -5,12 +5,11 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 import pydantic
 
-from unitjax.data.blocks import BreakMode
 from unitjax.data.prepare_options import DialoguePreparation, ManifestPreparation, PairPreparation, SpeechPreparation
 from unitjax.decode.options import DecodeOptions, SearchOptions
 from unitjax.errors import UserError
 from unitjax.files import read_lines
-from unitjax.options import Count, Natural, Positive, Rate, Window, options, refuse_set
+from unitjax.options import BreakMode, Count, Natural, Positive, Rate, Window, options, refuse_set
 
 TaskName = Literal["dialogue", "translation", "speech_to_text", "speech_to_unit", "g2p", "text_to_unit"]
 Marks = tuple[Annotated[str, pydantic.Field(min_length=1)], ...]
@@ -92,7 +91,7 @@ class SpeechGeneration(SequenceGeneration):
 class SequenceEvaluation(SearchOptions):
     prefix_size: Natural = 0
     """Give the search this many of each reference's first symbols."""
-    sacrebleu_tokenizer: str | None = None
+    sacrebleu_tokenizer: Literal["none", "13a", "intl", "zh", "char"] | None = None
     """By default none for tokenised text and units, and otherwise 13a."""
     descending: bool = False
     """Compute the loss on the longest examples first, which shows at once whether they fit in memory."""
@@ -159,6 +158,10 @@ class ChainOptions(Prosody):
     """For a model with speakers: a name, a .npy vector, or a folder of vectors to draw from."""
     target_lang: str | None = None
     """For a model with language tags: the language."""
+
+    def __post_init__(self) -> None:
+        if not (self.sil_prob or self.surround):
+            refuse_set(self, ["silence"], "has no effect without sil_prob or surround")
 
 
 @options

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
+import filelock
 import platformdirs
 
 from unitjax.errors import UserError
@@ -102,8 +103,6 @@ def replacing(path: Path) -> Iterator[Path]:
 @contextlib.contextmanager
 def locked(path: PathLike, refusal: str) -> Iterator[None]:
     """Holds a lock file, unless another process does."""
-    import filelock  # it imports asyncio, which --help has no time for
-
     try:
         held = filelock.FileLock(path).acquire(blocking=False)
     except filelock.Timeout:
@@ -141,6 +140,16 @@ def in_any_case(path: Path) -> Path | None:
     except OSError:
         return None
     return alike[0] if len(alike) == 1 else None
+
+
+def cached_folder(name: str, fill: Callable[[Path], None]) -> Path:
+    """A folder in the cache, which the first process that needs it fills."""
+    folder = cache_folder(name)
+    with filelock.FileLock(folder / ".lock"):
+        if not (folder / ".complete").exists():
+            fill(folder)
+            (folder / ".complete").touch()
+    return folder
 
 
 def cache_folder(name: str) -> Path:

@@ -21,6 +21,7 @@ Rate = Annotated[float, pydantic.Field(ge=0, lt=1)]
 
 Folder = Annotated[str | None, pydantic.BeforeValidator(lambda x: os.fspath(x) if isinstance(x, os.PathLike) else x)]
 Window = Annotated[int, pydantic.Field(ge=64, le=8192)]  # frames that an audio encoder reads at once
+BreakMode = Literal["none", "complete", "complete_doc", "eos"]
 Activation = Literal["relu", "gelu", "gelu_accurate", "gelu_fast", "swish", "tanh", "linear"]
 Subwords = Literal["subword_nmt", "sentencepiece"]
 SampleRate = Annotated[int, pydantic.Field(ge=1000, le=384_000)]
@@ -92,5 +93,5 @@ def changed_values(settings: Any) -> dict[str, Any]:
 
 def refuse_set(settings: Any, names: Iterable[str], reason: str) -> None:
     """Refuses options that would have no effect."""
-    for name in changed_values(settings).keys() & names:
-        raise UserError(f"{name} {reason}.")
+    if given := changed_values(settings).keys() & names:
+        raise UserError(f"{min(given)} {reason}.")

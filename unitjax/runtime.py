@@ -7,16 +7,17 @@ import platform
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeVar, get_args
+from typing import Any, TypeVar, get_args
 
 import jax
 import jax.numpy as jnp
 
+from unitjax.data.plan import Batch
 from unitjax.errors import UserError, suggestion
 from unitjax.files import cache_folder
 from unitjax.models.numerics import Numerics
 from unitjax.options import Kernel, Precision
-from unitjax.sharding import from_every_host
+from unitjax.sharding import from_every_host, unstack
 
 log = logging.getLogger(__name__)
 
@@ -60,8 +61,8 @@ def pass_frames() -> int | None:
 
 
 def inference_frames() -> int:
-    """For each device, in a pass that keeps no cache and no gradient."""
-    return 1024 if jax.default_backend() == "cpu" else 16384
+    """Over all devices, in a pass that keeps no cache and no gradient."""
+    return (1024 if jax.default_backend() == "cpu" else 16384) * jax.device_count()
 
 
 def working_bytes() -> int:
@@ -79,6 +80,14 @@ def overlapped(function: Callable[[T], R], batches: Iterable[T]) -> Iterator[tup
     """
     with ThreadPoolExecutor(2 if jax.device_count() == 1 else 1) as threads:
         yield from threads.map(lambda batch: (batch, function(batch)), batches)
+
+
+def by_row(function: Callable[[Batch], Any], batches: Iterable[Batch]) -> list[Any]:
+    """Each example's row of its batch's result, in the examples' order."""
+    found: dict[int, Any] = {}
+    for batch, result in overlapped(function, batches):
+        found.update(zip(batch.indices.tolist(), unstack(result, len(batch.indices)), strict=True))
+    return [found[index] for index in range(len(found))]
 
 
 def release_free_memory() -> None:

@@ -5,15 +5,10 @@ from typing import Any
 
 from rapidfuzz.distance import Levenshtein
 
-from unitjax.errors import UserError, suggestion
-
 
 def bleu(outputs: Sequence[str], references: Sequence[str], tokenizer: str) -> dict[str, Any]:
     from sacrebleu.metrics import BLEU  # slow to import
 
-    offline = ("none", "13a", "intl", "zh", "char")
-    if tokenizer not in offline:
-        raise UserError(f"sacrebleu_tokenizer cannot be {tokenizer!r}. {suggestion(tokenizer, offline)}")
     metric = BLEU(tokenize=tokenizer, force=True)
     return {"bleu": metric.corpus_score(outputs, [references]).score, "bleu_signature": str(metric.get_signature())}
 

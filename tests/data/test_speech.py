@@ -74,6 +74,14 @@ def test_a_file_a_zip_member_a_segment_and_another_rate_give_the_same_features(t
     assert resampled[20].max() == pytest.approx(plain[20].max(), abs=0.02)
 
 
+def test_a_stored_waveform_of_integers_is_the_same_sound_as_one_of_floats(tmp_path):
+    samples = (tone(16000) * 2**15).astype(np.int16)
+    np.save(tmp_path / "integers.npy", samples)
+    np.save(tmp_path / "floats.npy", samples / 2**15)
+    read = recordings(tmp_path, ["integers.npy", "floats.npy"])
+    np.testing.assert_array_equal(read.read(0, 0), read.read(1, 0))
+
+
 def test_raw_audio_is_resampled_and_standardised_only_if_asked(tmp_path):
     soundfile.write(tmp_path / "a.wav", tone(8000), 8000)
     plain, scaled = (

@@ -131,6 +131,15 @@ def test_data_with_a_dictionary_in_another_order_is_matched_by_symbol(tmp_path):
     assert model.evaluate(tmp_path / "sorted") == reference_model("dlm5").evaluate(DIALOGUE / "bin")
 
 
+def test_a_loss_that_shows_the_wrong_dictionaries_is_pointed_out(tmp_path, caplog):
+    reference_model("dlm5").evaluate(DIALOGUE / "bin")
+    assert "guessing" not in caplog.text
+    for name in ("dict.unitA.txt", "dict.unitB.txt"):
+        (tmp_path / name).write_text("\n".join(reversed((DIALOGUE / "bin" / name).read_text().splitlines())))
+    unitjax.load(DIALOGUE / "dlm5.pt", tmp_path, precision="float32").evaluate(DIALOGUE / "text")
+    assert "the dictionaries are not its own" in caplog.text
+
+
 def test_a_context_window_scores_the_same_frames_differently():
     plain, windowed = (reference_model("dlm5").evaluate(DIALOGUE / "bin", context_window=window) for window in (0, 16))
     assert plain["frames"] == windowed["frames"] and plain["edge_nll"] != windowed["edge_nll"]

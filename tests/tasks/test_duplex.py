@@ -46,9 +46,9 @@ def test_after_each_change_of_window_it_is_a_fresh_model_on_the_frames_that_it_k
 def test_a_long_stream_holds_no_more_memory_and_does_not_depend_on_its_chunks():
     model = reference_model("dlm5")
     units, stream = speech(model, 400), model.stream(context=16)
-    before = len(jax.live_arrays())
+    before = sum(array.nbytes for array in jax.live_arrays())
     own = streamed(stream, units, [4])
-    assert len(jax.live_arrays()) <= before and stream.frames == 400
+    assert sum(array.nbytes for array in jax.live_arrays()) <= before and stream.frames == 400
     assert streamed(model.stream(context=16), units, [150]) == own
 
 

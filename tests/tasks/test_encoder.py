@@ -108,6 +108,20 @@ def test_other_files_are_not_overwritten(encoded, tmp_path):
         unitjax.encode_corpus(hubert(centroids=None), encoded / "calls/call0.flac", encoded / "units")
 
 
+def test_earlier_recordings_are_not_dropped_for_a_majority_with_other_channels(encoded, tmp_path):
+    shutil.copytree(encoded, tmp_path, dirs_exist_ok=True)
+    for index in range(4):
+        soundfile.write(tmp_path / f"calls/mono{index}.wav", np.zeros(8000), 8000)
+    with pytest.raises(UserError, match="would drop 3"):
+        unitjax.encode_corpus(hubert(centroids=None), tmp_path / "calls", tmp_path / "units")
+
+
+def test_a_layer_written_beside_other_centroids_is_checked(tmp_path):
+    (tmp_path / "units.json").write_text('{"layer": 3}')
+    with pytest.raises(UserError, match="differ in layer"):
+        hubert(2, shutil.copy(AUDIO / "km.bin", tmp_path))
+
+
 def test_centroids_meet_only_their_own_encoder_and_layer(encoded):
     with pytest.raises(UserError, match=r"layer \(3 against 2\)"):
         hubert(3, encoded / "units/centroids.npy")

@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 
+import unitjax
 from tests.support import FIXTURES, read_json
 from unitjax import UserError, scoring
 from unitjax.data.g2p import CtcExamples, DataConfig, Graphemes, Phonemes, find_alphabets
@@ -111,3 +112,18 @@ def test_error_rates_take_each_words_closest_reference():
     assert scoring.error_rates(["abc", "xy", ""], [["abd", "abc"], ["xyz", "q"], ["ab"]]) == pytest.approx(
         (300 / 8, 200 / 3)
     )
+
+
+@pytest.mark.parametrize(("vocab", "message"), [("grapheme_vocab", "'a', 'b'"), ("phoneme_vocab", "'A', 'B'")])
+def test_an_alphabet_of_other_symbols_is_refused_by_name(tmp_path, vocab, message):
+    (tmp_path / "train.txt").write_text("ab A B\nba B A\n")
+    (tmp_path / "other").write_text('"x"\n')
+    with pytest.raises(UserError, match=f"other lacks {message}"):
+        unitjax.fit(unitjax.load_config("g2p", {"data.path": tmp_path, f"data.{vocab}": "other"}), tmp_path / "run")
+
+
+def test_one_file_is_not_its_own_validation_split(tmp_path):
+    (tmp_path / "all.txt").write_text("ab A B\n")
+    config = unitjax.load_config("g2p", {"data.path": tmp_path / "all.txt", "data.valid_subset": "dev"})
+    with pytest.raises(UserError, match="no dev split"):
+        unitjax.fit(config, tmp_path / "run")

@@ -73,7 +73,28 @@ def test_g2p_and_text_to_units_learn_and_chain(trained, tmp_path):
 
     (tmp_path / "test.txt").write_text((generated.lexicon() / "test.txt").read_text() + "x\t" + "A B " * 9)
     scores = g2p.evaluate(tmp_path, "test")
-    assert scores["wer"] >= 100 / scores["words"] and sum(scores["left_out_of_loss"].values()) == 1
+    assert scores["words"] == g2p.evaluate(split="test")["words"] + 1 and sum(scores["left_out_of_loss"].values()) == 1
+    (tmp_path / "test.txt").write_text("a\t" + "A B " * 9)
+    assert g2p.evaluate(tmp_path, "test").items() >= {("wer", 100), ("loss", None)}
+
+
+def test_a_speech_run_resumes_exactly_refuses_other_settings_and_outlives_its_data(tmp_path):
+    folder = shutil.copytree(FIXTURES / "speech2text", tmp_path / "data")
+    data = {"path": folder, "train_subset": "test", "valid_subset": None, "config_yaml": "config_lang_tag.yaml"}
+    changes = {"data": data | {"num_batch_buckets": 1}, "model": {"encoder_layers": 1, "decoder_layers": 1}}
+
+    def train(name, steps):
+        settings = {"max_update": steps, "log_interval": 1, "precision": "float32"}
+        return unitjax.fit(unitjax.load_config("speech_to_text", changes | {"train": settings}), tmp_path / name)
+
+    train("whole", 4), train("parts", 2), train("parts", 4)
+    assert losses(tmp_path / "parts") == losses(tmp_path / "whole")
+    np.savez(folder / "gcmvn.npz", **{name: 2 * x for name, x in np.load(folder / "gcmvn.npz").items()})
+    with pytest.raises(UserError, match="settings differ in statistics"):
+        train("parts", 5)
+    shutil.rmtree(folder)
+    features = FIXTURES / "speech2text/features/utt0.npy"
+    assert len(unitjax.load(tmp_path / "parts").sample([features], target_lang="en", max_len_a=0, max_len_b=3)) == 1
 
 
 def test_a_run_in_format_1_evaluates_and_resumes_as_it_did_when_released(tmp_path):

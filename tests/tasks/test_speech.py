@@ -65,7 +65,10 @@ def test_a_batch_gives_the_outputs_and_losses_that_fairseq_gives_each_row_alone(
             total = task.loss(own, own_counts, np.int32(case.get("num_updates", 0))) * alone["ntokens"]
             close([total, own[""]["nll"]], [alone.get("total_loss") or alone["loss"], alone["nll_loss"]])
             for name, theirs in alone.get("multitask", {}).items():
-                close([own[name]["loss"], own[name].get("error_rate", 0)], [theirs["loss"], theirs.get("c_errors", 0)])
+                close(
+                    [own[name]["loss"], own[name].get("error_rate", 0) / 100],
+                    [theirs["loss"], theirs.get("c_errors", 0)],
+                )
 
 
 @pytest.mark.parametrize("folder", CHECKPOINTS, ids=["text", "units"])
@@ -159,3 +162,9 @@ def test_inputs_that_no_transform_names_are_normalised_as_in_training(tmp_path):
     by_split, _ = with_settings(tmp_path, yaml[: yaml.index("transforms:")] + "transforms: {train: [utterance_cmvn]}")
     ours, expected = (each._sources(features(TEXT), {}).parts[0].read(0, 0) for each in (by_split, model(TEXT)))
     assert np.array_equal(ours, expected) and abs(ours.mean()) < 1e-5
+
+
+def test_targets_that_the_dictionary_mostly_lacks_are_refused(tmp_path):
+    (tmp_path / "test.tsv").write_text(f"id\taudio\ttgt_text\na\t{features(TEXT)[0]}\tFOO BAR\n")
+    with pytest.raises(UserError, match=r"line 2: dict.txt lacks 'FOO', 'BAR'"):
+        model(TEXT).evaluate(tmp_path, "test")

@@ -97,6 +97,19 @@ def test_each_row_is_checked_on_loading(folder, old, new, message):
         whole_batch(task_for(folder), "train")
 
 
+def test_codes_count_the_rows_of_the_dictionary_beside_them(folder):
+    task, lines = task_for(folder), (folder / "dict.phn.txt").read_text().splitlines()
+    (folder / "dict.phn.txt").write_text("\n".join(reversed(lines)))
+    (folder / "codes.tsv").write_text("id\ttgt_text\na\t0 1\n")
+    ids = task.reader()(Manifest.read(folder / "codes.tsv"), 0).phones[0][:2]
+    assert task.dictionaries["phones"].decode(ids).split() == [lines[-1].split()[0], lines[-2].split()[0]]
+
+
+def test_rows_over_the_position_limits_are_refused(folder):
+    with pytest.raises(UserError, match="line 3: the units are over max_target_positions, 5"):
+        whole_batch(task_for(folder, {"model.max_target_positions": 5}), "train")
+
+
 def test_the_published_files_are_read_as_they_are(real_data):
     folder = real_data / "speechlm/phone2unit"
     task = task_for(folder, {"data.train_subset": "train_exmples", "data.config_yaml": "config_generate.yaml"})

@@ -91,7 +91,7 @@ def test_hosts_that_do_not_share_the_workdir_are_refused_at_once(tmp_path, hosts
     for process in hosts("train", *tiny_flags(f"{tmp_path}/host-HOST")):
         process.communicate(timeout=200)
         assert process.returncode != 0
-    assert not list(tmp_path.rglob("metrics.jsonl")) and len(list(tmp_path.iterdir())) == 2
+    assert not list(tmp_path.rglob("metrics.jsonl")) and (tmp_path / "host-1").is_dir()
 
 
 def test_two_hosts_evaluate_and_generate_as_one_does(tmp_path, hosts):

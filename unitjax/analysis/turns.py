@@ -164,9 +164,7 @@ def _summarize(sizes: Sequence[np.ndarray], lengths: np.ndarray, rate: float) ->
     totals, random = totals[lengths > 0], np.random.default_rng(0)
     resampled = np.array([totals[random.integers(len(totals), size=len(totals))].sum(0) for _ in range(_RESAMPLES)])
     bounds = np.percentile(60 * resampled[:, :2] / resampled[:, 2:], [2.5, 97.5], axis=0).T.tolist()
-    (count_interval, time_interval), every = (
-        (tuple(x) if len(totals) > 1 else None for x in bounds),
-        np.concatenate(sizes),
-    )
+    count_interval, time_interval = (tuple(x) if len(totals) > 1 else None for x in bounds)
+    every = np.concatenate(sizes)
     per_minute, seconds = (60 * totals[:, :2].sum(0) / lengths.sum()).tolist()
     return Events(len(every), int(every.sum()), per_minute, seconds, count_interval, time_interval, every / rate)

@@ -48,7 +48,7 @@ def encode_corpus(encoder: Encoder, audio: PathLike, output: PathLike, **options
     channels, seconds = _survey(recordings, skipped)
     with _owning(folder):
         stored = Units.in_folder(folder)
-        _check_earlier_run(folder, stored, recordings, settings)
+        _check_earlier_run(folder, stored, list(seconds), settings)
         if not (stored.centroids or encoder.units.centroids):
             stored = _fit(encoder, seconds, len(channels), settings)
         elif not stored.centroids:
@@ -88,7 +88,8 @@ def _check_earlier_run(folder: Path, stored: Units, recordings: Sequence[Recordi
     if gone := listed - {_label(recording.name) for recording in recordings}:
         raise UserError(
             f"This would drop {len(gone)} recording(s) from {folder}, such as {min(gone)}. Put them all under one "
-            f"input, or choose another folder with --centroids={folder}. To drop them, delete the .ids files."
+            f"input, with one number of channels, or choose another folder with --centroids={folder}. "
+            "To drop them, delete the .ids files."
         )
 
 

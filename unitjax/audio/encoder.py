@@ -83,7 +83,7 @@ class Encoder:
         """For samples [channel, time] of any length: units or states, and their samples, a window at a time."""
         if quantize and self._centroids is None:
             raise UserError("This encoder has no centroids. Load it with some, or fit them with encode_corpus.")
-        shape, budget = self.shape, max(runtime.inference_frames(), self._window) * self._mesh.size
+        shape, budget = self.shape, max(runtime.inference_frames(), self._window * self._mesh.size)
         every = overlapping(blocks, self._window, self._margin, shape.hop, shape.field)
         for _, windows in in_groups(every, 2 * budget // self._window):
             results = iter(self._rows([row for samples, _ in windows for row in samples], budget, quantize))
@@ -99,11 +99,8 @@ class Encoder:
             centroids = self._centroids if quantize else None
             return self._encode((samples, np.array([*map(len, own)])), self._params, centroids)
 
-        found: dict[int, np.ndarray] = {}
         batches = few_shapes([self.shape.frames(len(row)) for row in rows], budget, self._mesh.size, _WIDTH_UNIT)
-        for batch, results in runtime.overlapped(run, batches):
-            found.update(zip(batch.indices, results, strict=False))
-        return [found[index] for index in range(len(rows))]
+        return runtime.by_row(run, batches)
 
     def _whole(self, audio: Any, rate: int | None, *, quantize: bool, frames: int | None = None) -> np.ndarray:
         name, paths = "The audio", [audio] if isinstance(audio, str | os.PathLike) else audio
@@ -130,7 +127,8 @@ def read_units(path: Path) -> Units:
         return Units.in_folder(path)
     centroids = read_array(path, path) if path.suffix.lower() == ".npy" else kmeans.read_centroids(path)
     units, beside = Units.of_centroids(centroids, path), Units.in_folder(path.parent)
-    return units.joined(beside, path, path.parent) if beside.centroids_digest == units.centroids_digest else units
+    about_these = beside.centroids_digest in (None, units.centroids_digest)
+    return units.joined(beside, path, path.parent) if about_these else units
 
 
 def load_encoder(

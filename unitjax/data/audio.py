@@ -31,7 +31,7 @@ def split_location(location: str) -> tuple[str, tuple[int, int] | None]:
 
 
 def read(location: str, root: Path, *, pcm: bool = False) -> np.ndarray | Audio:
-    """With `pcm`, a stored array of integers is scaled as in `as_floats`."""
+    """With `pcm`, a stored waveform of integers is scaled as in `as_floats`."""
     name, span = split_location(location)
     path = root / Path(name).expanduser()
     if not path.is_file():
@@ -80,7 +80,7 @@ def read_array(source: Any, name: object, *, pcm: bool = False) -> np.ndarray:
         refuse_pointer(source)
     try:
         array = np.lib.format.read_array(source if isinstance(source, io.BytesIO) else io.BytesIO(source.read_bytes()))
-        array = _scaled(array) if pcm else array.astype(np.float32, casting="same_kind")
+        array = _scaled(array) if pcm and array.ndim == 1 else array.astype(np.float32, casting="same_kind")
     except (ValueError, TypeError, EOFError, MemoryError, SyntaxError, tokenize.TokenError):
         raise UserError(f"{name} is not a .npy array of numbers.") from None
     if not np.isfinite(array).all():

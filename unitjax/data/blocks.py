@@ -7,8 +7,8 @@ import numpy as np
 
 from unitjax.data.corpus import Corpus
 from unitjax.data.dictionary import BOS, EOS, PAD, UNK
+from unitjax.options import BreakMode
 
-BreakMode = Literal["none", "complete", "complete_doc", "eos"]
 ShortenMethod = Literal["none", "truncate", "random_crop"]
 
 _LOOK_AHEAD = 64

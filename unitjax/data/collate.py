@@ -8,6 +8,8 @@ import numpy as np
 
 from unitjax.data.plan import Batch, BatchPlan, Order, round_up
 
+Arrays = dict[str, np.ndarray]
+
 _MAX_ROWS_PER_DEVICE = 64
 
 

@@ -10,7 +10,7 @@ from typing import Literal
 
 import numpy as np
 
-from unitjax.data.dictionary import EOS, SPECIALS, UNK, Dictionary, report_unknown
+from unitjax.data.dictionary import EOS, SPECIALS, UNK, Dictionary, listed, report_unknown
 from unitjax.data.indexed import idx_path, open_indexed
 from unitjax.data.text import Shard, cached_text, refuse_stray_symbols
 from unitjax.errors import UserError
@@ -146,8 +146,7 @@ def check_coverage(shard: Shard, dictionary: Dictionary, origin: str) -> None:
     lost = np.where(shard.dictionary.ids_in(dictionary) == UNK, counts, 0)
     if not lost.any():
         return
-    commonest = [index for index in np.argsort(-lost, kind="stable")[:5] if lost[index]]
-    examples = ", ".join(repr(shard.dictionary.symbols[index][:20]) for index in commonest)
+    examples = listed(shard.dictionary.symbols[index] for index in np.argsort(-lost, kind="stable") if lost[index])
     share = lost.sum() / counts.sum()
     message = f"{100 * share:.3g}% of the tokens of {shard.origin} are not in {origin}, such as {examples}."
     report_unknown(message, lost.sum(), counts.sum())

@@ -11,13 +11,13 @@ import numpy as np
 import pydantic
 
 from unitjax.data import corpus
-from unitjax.data.blocks import Blocks, BreakMode, ShortenMethod
+from unitjax.data.blocks import Blocks, ShortenMethod
 from unitjax.data.dictionary import SPECIALS, Dictionary
 from unitjax.data.examples import local_folder
 from unitjax.data.simulator import simulated_corpus
 from unitjax.data.targets import run_targets
 from unitjax.errors import UserError
-from unitjax.options import Count, Folder, Natural, options
+from unitjax.options import BreakMode, Count, Folder, Natural, options
 
 log = logging.getLogger(__name__)
 

@@ -127,6 +127,11 @@ def language_tag(language: str) -> str:
     return f"<lang:{language}>"
 
 
+def listed(symbols: Iterable[str]) -> str:
+    """The first few, for a message."""
+    return ", ".join(repr(symbol[:20]) for symbol in list(dict.fromkeys(symbols))[:5])
+
+
 def report_unknown(problem: str, unknown: int, total: int, advice: str = "", *, tolerated: float = 0) -> None:
     """Some symbols outside a dictionary are normal. Over half, and over `tolerated`, mean that it is the wrong one."""
     if unknown > max(total / 2, tolerated):

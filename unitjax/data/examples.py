@@ -54,6 +54,10 @@ def local_folder(path: str) -> Path:
     return Path(path).expanduser()
 
 
+class NothingLeft(UserError):
+    """Every example is outside the limits."""
+
+
 class Selection:
     """The examples that are within the limits, each with the length that decides its bucket."""
 
@@ -68,7 +72,7 @@ class Selection:
                 problem = f"{place(int((faulty & self.kept).argmax()))}: {reason} ({count} of {len(lengths)} examples)."
                 self.dropped[reason], self.kept = count, self.kept & ~faulty
                 if not self.kept.any():
-                    raise UserError(f"{problem} No example is left.")
+                    raise NothingLeft(f"{problem} No example is left.")
                 if not skip:
                     raise UserError(f"{problem} To leave them out, set skip_invalid_size_inputs_valid_test.")
                 log.warning("%s They are left out.", problem)

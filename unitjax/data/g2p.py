@@ -3,6 +3,7 @@
 import ast
 import base64
 import dataclasses
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -10,6 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 from unitjax.data import generated
+from unitjax.data.dictionary import listed, report_unknown
 from unitjax.data.examples import ExampleConfig, Selection, local_folder
 from unitjax.data.lexicon import Entry, read_entries
 from unitjax.data.lines import Lines
@@ -57,6 +59,10 @@ class DataConfig(ExampleConfig):
             return only
         paths = (self.folder(generated.lexicon) / f"{split}{suffix}" for suffix in _SUFFIXES)
         return next((path for path in paths if path.is_file()), None)
+
+    def check_held_out(self, split: str) -> None:
+        if split != self.train_subset and (path := self.file(split)) and path == self.file(self.train_subset):
+            raise UserError(f"The data is one file, {path}, which has no {split} split. Name another file or a folder.")
 
     def entries(self, split: str) -> list[Entry]:
         if (path := self.file(split)) is None:
@@ -151,14 +157,30 @@ class Phonemes:
     def encode(self, text: str) -> np.ndarray:
         if self._model:
             return np.array(self._model.encode(text), np.int32)
-        return np.array(
-            [self._ids.get(x, UNKNOWN_LABEL) for x in (text if self.kind == "char" else text.split())], np.int32
-        )
+        return np.array([self._ids.get(x, UNKNOWN_LABEL) for x in self.split(text)], np.int32)
+
+    def split(self, text: str) -> Sequence[str]:
+        return text if self.kind == "char" else text.split()
 
     def decode(self, ids: list[int]) -> str:
         if self._model:
             return self._model.decode(ids)
         return ("" if self.kind == "char" else " ").join([self.labels[index] for index in ids])
+
+
+def check_alphabets(data: DataConfig, entries: Sequence[Entry], graphemes: Graphemes, phonemes: Phonemes) -> None:
+    """Alphabets from a file, or from other weights, may not be those of the training data."""
+    letters = Counter(data.spelling("".join(entry.graphemes for entry in entries)))
+    if lacked := sorted(graphemes.unknown("".join(letters))):
+        problem = f"{data.grapheme_vocab or 'The model'} lacks {listed(lacked)}, letters of the training data."
+        report_unknown(problem, sum(map(letters.__getitem__, lacked)), letters.total())
+    unknown = [entry for entry in entries if UNKNOWN_LABEL in phonemes.encode(entry.phonemes)]
+    if len(unknown) > len(entries) / 2:
+        lacked = [x for x in phonemes.split(unknown[0].phonemes) if x not in phonemes.labels]
+        raise UserError(
+            f"{unknown[0].place}: {data.phoneme_vocab or 'the model'} lacks {listed(lacked)}, "
+            f"and some phoneme of {len(unknown)} of all {len(entries)} entries."
+        )
 
 
 @dataclasses.dataclass(frozen=True)

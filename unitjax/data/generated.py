@@ -3,10 +3,9 @@
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-import filelock
 import numpy as np
 
-from unitjax.files import cache_folder
+from unitjax.files import cached_folder
 
 _VERSION = 1
 _SPLITS = {"train": 2000, "valid": 100, "test": 100}
@@ -46,15 +45,7 @@ def _write(path: Path, lines: Iterable[str]) -> None:
 
 
 def _cached(write: Callable[[Path, _Language], None]) -> Callable[[], Path]:
-    def folder() -> Path:
-        path = cache_folder(f"{write.__name__}-{_VERSION}")
-        with filelock.FileLock(path / ".lock"):
-            if not (path / ".complete").exists():
-                write(path, _Language())
-                (path / ".complete").touch()
-        return path
-
-    return folder
+    return lambda: cached_folder(f"{write.__name__}-{_VERSION}", lambda folder: write(folder, _Language()))
 
 
 @_cached

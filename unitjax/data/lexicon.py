@@ -73,9 +73,11 @@ def _check_layout(entries: list[Entry]) -> None:
 
 
 def _starts_with_title(entries: list[Entry]) -> bool:
-    """No other word has the first one's phones, though there are many words, or these are far longer than a phone."""
+    """No other word has the first one's phones, though there are many words or these read like words too."""
     if not any(" " in entry.phonemes for entry in entries[1:10]) or entries[0].graphemes[0] in "<[!":
         return False
     own, others = entries[0].phonemes.split(), {phone for entry in entries[1:] for phone in entry.phonemes.split()}
     many = len(entries) > max(len(others), _FEWEST_TO_JUDGE)
-    return others.isdisjoint(own) and (many or max(map(len, own)) > max(3, *map(len, others)) + 1)
+    longest = max(3, *map(len, others)) + 1
+    prose = entries[0].graphemes.istitle() and any(word.isalpha() and len(word) > longest for word in own)
+    return others.isdisjoint(own) and (many or prose)

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from unitjax.data.lines import locate
 from unitjax.errors import UserError
 from unitjax.files import in_groups, read_lines
 
@@ -57,11 +58,11 @@ class Manifest:
     @classmethod
     def joined(cls, parts: Sequence["Manifest"]) -> "Manifest":
         """One under another, with the columns that all have."""
-        starts = np.cumsum([0, *map(len, parts)])
+        ends = np.cumsum(list(map(len, parts)))
 
         def place(index: int) -> str:
-            number = int(np.searchsorted(starts, index, "right")) - 1
-            return parts[number].place(index - starts[number])
+            number, row = locate(ends, index)
+            return parts[number].place(row)
 
         names = [name for name in parts[0].columns if all(name in part.columns for part in parts)]
         return cls(parts[0].path, {name: [x for part in parts for x in part.columns[name]] for name in names}, place)

@@ -10,11 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from unitjax.data import corpus
-from unitjax.data.dictionary import EOS, SPECIALS, UNK, Dictionary, report_unknown
+from unitjax.data.collate import Arrays
+from unitjax.data.dictionary import EOS, SPECIALS, UNK, Dictionary, listed, report_unknown
 from unitjax.data.examples import ExampleConfig
 from unitjax.data.lines import Lines, locate
 from unitjax.data.plan import Order
-from unitjax.data.sequences import Arrays, Split
+from unitjax.data.sequences import Split
 from unitjax.data.text import Shard, cached_text
 from unitjax.errors import UserError
 from unitjax.files import read_lines
@@ -148,7 +149,7 @@ class Sentences:
             (row, x) for row, own in enumerate(words) for x in own if x not in dictionary.ids and "<unk>" not in x
         ]
         if unknown:
-            total, examples = sum(map(len, words)), ", ".join(repr(word[:20]) for _, word in unknown[:5])
+            total, examples = sum(map(len, words)), listed(word for _, word in unknown)
             problem = f"{place(unknown[0][0])}: {len(unknown)} of {total} words are unknown, such as {examples}."
             advice = "Tokenise the text as the training data was."
             report_unknown(problem, len(unknown), total, advice, tolerated=_FEWEST_TO_JUDGE if refuse else total)

@@ -8,10 +8,9 @@ from typing import Protocol
 import grain
 import numpy as np
 
+from unitjax.data.collate import Arrays
 from unitjax.data.lines import locate
 from unitjax.data.plan import Batch, BatchPlan
-
-Arrays = dict[str, np.ndarray]
 
 # At the best length, this share of a pass goes to moving the weights, and as much to missing the cache.
 # The first is the same for any length, and the second grows with it.
@@ -44,8 +43,8 @@ class Layout:
         if self.best_frames:
             sizes = np.arange(1, per_device + 1)
             length = sizes * width / self.best_frames
-            seconds = -(-rows // (sizes * self.devices)) * (length + _PASS_COST) * (1 + _PASS_COST * length)
-            per_device = int(sizes[seconds.argmin()])
+            work, cache_misses = length + _PASS_COST, 1 + _PASS_COST * length
+            per_device = int(sizes[(-(-rows // (sizes * self.devices)) * work * cache_misses).argmin()])
         passes = -(-rows // (per_device * self.devices))
         numbers = np.arange(passes * self.devices * per_device, dtype=np.int32)
         return numbers.reshape(passes, self.devices, per_device)[:, self.local].reshape(passes, -1)
@@ -94,7 +93,7 @@ def training_batches(
     return _prefetched(grain.MapDataset.range(steps.start, steps.stop).map(read), prefetch)
 
 
-def evaluation_batches(source: Source, layout: Layout, prefetch: int = 4) -> Iterable[Arrays]:
+def evaluation_batches(source: Source, layout: Layout, prefetch: int) -> Iterable[Arrays]:
     batches = grain.MapDataset.range(len(source.plan)).map(source.plan.batch)
     return _prefetched(batches.map(lambda batch: read_batch(source.examples, batch, layout)), prefetch)
 

@@ -6,12 +6,11 @@ from typing import Protocol
 
 import numpy as np
 
+from unitjax.data.collate import Arrays
 from unitjax.data.dictionary import PAD
 from unitjax.data.examples import Selection
 from unitjax.data.lines import Lines
 from unitjax.data.plan import Order
-
-Arrays = dict[str, np.ndarray]
 
 
 class Sources(Protocol):

@@ -7,11 +7,10 @@ pauses, and the next turn starts around the signal, so each channel helps to pre
 
 from pathlib import Path
 
-import filelock
 import numpy as np
 
 from unitjax.data.units import Units
-from unitjax.files import cache_folder, replacing
+from unitjax.files import cached_folder, replacing
 
 CHANNELS = ("unitA", "unitB")
 UNITS = 32
@@ -62,14 +61,14 @@ class Simulator:
 
 def simulated_corpus() -> Path:
     """A folder of plain train and valid files, written to the cache on first use."""
-    folder = cache_folder(f"simulated-{_VERSION}")
-    with filelock.FileLock(folder / ".lock"):
-        if not all((folder / f"{split}.{channel}").exists() for split in _SPLITS for channel in CHANNELS):
-            simulator = Simulator()
-            Units(silent_units=(SILENCE,)).write(folder)
-            for split, count in _SPLITS.items():
-                conversations = [simulator.conversation(1500) for _ in range(count)]
-                for index, channel in enumerate(CHANNELS):
-                    with replacing(folder / f"{split}.{channel}") as path:
-                        np.savetxt(path, [units[index] for units in conversations], fmt="%d")
-    return folder
+    return cached_folder(f"simulated-{_VERSION}", _write_corpus)
+
+
+def _write_corpus(folder: Path) -> None:
+    simulator = Simulator()
+    Units(silent_units=(SILENCE,)).write(folder)
+    for split, count in _SPLITS.items():
+        conversations = [simulator.conversation(1500) for _ in range(count)]
+        for index, channel in enumerate(CHANNELS):
+            with replacing(folder / f"{split}.{channel}") as path:
+                np.savetxt(path, [units[index] for units in conversations], fmt="%d")

@@ -11,13 +11,12 @@ from typing import Any
 import numpy as np
 
 from unitjax.data import audio, generated
-from unitjax.data.collate import stack
+from unitjax.data.collate import Arrays, stack
 from unitjax.data.dictionary import Dictionary
 from unitjax.data.examples import ExampleConfig
 from unitjax.data.frontend import Frontend
 from unitjax.data.lines import locate
 from unitjax.data.manifest import Manifest, split_path
-from unitjax.data.sequences import Arrays
 from unitjax.data.speech_config import SpeechConfig, Transform
 from unitjax.data.yaml_file import beside, needed
 from unitjax.errors import UserError

@@ -58,7 +58,7 @@ class SpeechConfig(Section):
     """For speech to text."""
 
     renamed: ClassVar = {"feature_transforms": "transforms"}
-    unsupported: ClassVar = ("waveform_transforms", "dataset_transforms")
+    unsupported: ClassVar[tuple[str, ...]] = ("waveform_transforms", "dataset_transforms")
 
     vocab_filename: str | None = "dict.txt"
     speaker_set_filename: str | None = None
@@ -137,7 +137,11 @@ class SpeechToUnitConfig(SpeechConfig):
 
 
 class TextToUnitConfig(SpeechConfig):
-    unsupported: ClassVar = ("prepend_bos_and_append_tgt_lang_tag", "prepend_tgt_lang_tag_as_bos")
+    unsupported: ClassVar = (
+        *SpeechConfig.unsupported,
+        "prepend_bos_and_append_tgt_lang_tag",
+        "prepend_tgt_lang_tag_as_bos",
+    )
 
     src_vocab_filename: str = "dict.phn.txt"
     speaker_embedding_type: str | None = None

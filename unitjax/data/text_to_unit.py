@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from unitjax.data import generated, speech
-from unitjax.data.dictionary import EOS, SPECIALS, UNK, Dictionary, language_tag
+from unitjax.data.collate import Arrays
+from unitjax.data.dictionary import EOS, UNK, Dictionary, language_tag
 from unitjax.data.examples import Selection
 from unitjax.data.lines import Lines
 from unitjax.data.manifest import Manifest
-from unitjax.data.sequences import Arrays
 from unitjax.data.speech_config import TextToUnitConfig
 from unitjax.data.tokenizers import Tokenizer
 from unitjax.errors import UserError
@@ -26,21 +26,35 @@ class DataConfig(speech.ManifestConfig):
         return self.folder(generated.aligned_units)
 
 
-class Phones:
-    """A dictionary of names also reads codes: code n is its row n, from 0, as in SpeechLM's published files."""
+def _has_codes(dictionary: Dictionary) -> bool:
+    return any(symbol.isdecimal() for symbol in dictionary.symbols)
 
-    def __init__(self, dictionary: Dictionary, tokenizer: Tokenizer, names: Dictionary | None = None):
+
+class Phones:
+    """A dictionary of names also reads codes: code n is row n, from 0, as in SpeechLM's published files."""
+
+    def __init__(
+        self,
+        dictionary: Dictionary,
+        tokenizer: Tokenizer,
+        names: Dictionary | None = None,
+        coded_by: Dictionary | None = None,
+    ):
         """`names` is a second dictionary in the same order."""
         if names and len(names) != len(dictionary):
             raise UserError(f"There are {len(names.rows)} phone names for the model's {len(dictionary.rows)} phones.")
-        self._tokenizer, self.dictionary = tokenizer, dictionary
-        numbered = any(symbol.isdecimal() for symbol in dictionary.symbols)
-        codes = {} if numbered else {str(row): row + len(SPECIALS) for row in range(len(dictionary.rows))}
-        self.ids = codes | dictionary.ids | (names.ids if names else {})
+        self.tokenizer, self.dictionary, self._names = tokenizer, dictionary, names
+        rows = coded_by if coded_by and not _has_codes(coded_by) else dictionary
+        codes = {str(row): dictionary.ids[name] for row, (name, _) in enumerate(rows.rows) if name in dictionary.ids}
+        self.ids = ({} if _has_codes(dictionary) else codes) | dictionary.ids | (names.ids if names else {})
+
+    def with_codes_of(self, path: Path) -> "Phones":
+        """Codes count the rows of the dictionary that came with them, which may be in another order."""
+        return Phones(self.dictionary, self.tokenizer, self._names, Dictionary.load(path)) if path.is_file() else self
 
     def encode(self, text: str) -> list[int]:
-        symbols = self._tokenizer.split(text)
-        if not self._tokenizer.subwords:
+        symbols = self.tokenizer.split(text)
+        if not self.tokenizer.subwords:
             self.check(symbols, "the input")
         return [self.ids.get(symbol, UNK) for symbol in symbols]
 
@@ -89,12 +103,17 @@ class Reader:
     speaker_width: int | None
 
     def __call__(self, manifest: Manifest, seed: int, first: int = 0) -> Rows:
-        tagged, encoded = self.settings.prepend_tgt_lang_tag, []
+        tagged, encoded, known = self.settings.prepend_tgt_lang_tag, [], self.phones
+        if manifest.path:
+            known = known.with_codes_of(manifest.path.parent / self.settings.src_vocab_filename)
         for index, text in enumerate(manifest.column("tgt_text")):
             with speech.located(manifest, index):
                 tag = [language_tag(manifest.column("tgt_lang")[index])] if tagged else []
-                self.phones.check(tag, "the language tag")
-                encoded.append([*map(self.phones.ids.get, tag), *self.phones.encode(str(text)), EOS])
+                known.check(tag, "the language tag")
+                encoded.append([*map(known.ids.get, tag), *known.encode(str(text)), EOS])
+        if known.tokenizer.subwords:  # a piece may be unknown, unlike a phone
+            texts, name = list(map(str, manifest.column("tgt_text"))), self.settings.src_vocab_filename
+            known.tokenizer.encode_targets(texts, known.dictionary, name, manifest.place)
         phones = Lines.of(encoded)  # type: ignore[arg-type]
 
         by_phone = {}

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from unitjax.data.dictionary import UNK, Dictionary, report_unknown
+from unitjax.data.dictionary import UNK, Dictionary, listed, report_unknown
 from unitjax.data.pairs import join_subwords
 from unitjax.data.speech_config import BpeTokenizer, PreTokenizer
 from unitjax.data.yaml_file import needed
@@ -58,14 +58,20 @@ class Tokenizer:
         return np.where(ids < UNK, UNK, ids)  # a literal </s> or <pad> would end the text
 
     def encode_targets(
-        self, texts: Sequence[str], dictionary: Dictionary, place: Callable[[int], str], *, strict: bool = False
+        self,
+        texts: Sequence[str],
+        dictionary: Dictionary,
+        name: str,
+        place: Callable[[int], str],
+        *,
+        strict: bool = False,
     ) -> list[np.ndarray]:
         """Reports the symbols that the dictionary lacks or, if `strict`, refuses any."""
         encoded = [self.encode(text, dictionary) for text in texts]
         if unknown := sum(int(np.sum(ids == UNK)) for ids in encoded):
             index, total = next(index for index, ids in enumerate(encoded) if UNK in ids), sum(map(len, encoded))
-            symbol = self.split(texts[index])[np.argmax(encoded[index] == UNK)]
-            problem = f"{place(index)}: {symbol!r} is not in the dictionary, like {unknown} of {total} target symbols."
+            lacked = listed(np.array(self.split(texts[index]), object)[encoded[index] == UNK])
+            problem = f"{place(index)}: {name} lacks {lacked}, and {unknown} of all {total} symbols."
             if strict:
                 raise UserError(problem)
             report_unknown(problem, unknown, total)

@@ -86,9 +86,8 @@ class Section(pydantic.BaseModel):
         except pydantic.ValidationError as error:
             first = error.errors()[0]
             where, problem = (*keys, *first["loc"]), first["msg"].removeprefix("Value error, ")
-            subject = f"{'.'.join(map(str, first['loc']))} cannot be {str(first['input'])[:40]!r}: " * bool(
-                first["loc"]
-            )
+            name = ".".join(map(str, first["loc"]))
+            subject = f"{name} cannot be {str(first['input'])[:40]!r}: " if name else ""
             raise UserError(f"{file.place(where)}: {subject}{problem}.") from None
         section._report_unknown(file, keys)
         return section
@@ -112,8 +111,8 @@ def beside(folder: Path, name: str, keep: int = 1) -> Path | None:
     return next(filter(None, map(in_any_case, [folder / path, path, *(folder / tail for tail in tails)])), None)
 
 
-def needed(folder: Path, name: str, what: str, keep: int = 1) -> Path:
-    if (path := beside(folder, name, keep)) is None:
+def needed(folder: Path, name: str, what: str) -> Path:
+    if (path := beside(folder, name)) is None:
         raise UserError(f"{name}, {what}, is neither in {folder} nor where the YAML file says.")
     return path
 

@@ -35,7 +35,7 @@ def beam_search(model: Model, prompts: Prompts, rules: Rules, start: Start) -> F
 
     def going(search: _Search) -> Array:
         unfinished = search.state.length[:, :1] < prompts.total[:, None]
-        return unfinished & ~search.ended.complete[:, None] & has_room(search.state, 1)
+        return unfinished & ~search.ended.complete[:, None] & has_room(search.state)
 
     def extend(search: _Search) -> _Search:
         state, totals, frame_scores, cache, ended = search

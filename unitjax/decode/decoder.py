@@ -128,11 +128,9 @@ class Decoder:
         work = sum(len(job.windows) for job in jobs)
         with tqdm(total=work, unit="window", delay=5, disable=None, leave=False) as progress:
             for turn in range(max((len(job.windows) for job in jobs), default=0)):
-                for (hypotheses, prefill), rows in _alike(jobs, turn).items():
+                for (_hypotheses, prefill), rows in _alike(jobs, turn).items():
                     indices = list(rows)
-                    least = [self._context + chunk if len(jobs[index].windows) > 1 else 0 for index in rows]
-                    needed = [r["known"] + hypotheses * (r["total"] - r["known"] + chunk) for r in rows.values()]
-                    slots = np.maximum(needed, least).clip(prefill).tolist()  # all of a job's windows share a shape
+                    slots = [self._slots(jobs[index], row, prefill, chunk) for index, row in rows.items()]
                     for members, batch in padded_batches(
                         list(rows.values()), slots, budget, self._mesh.size, _SLOT_UNIT
                     ):
@@ -140,6 +138,11 @@ class Decoder:
                         for member, result in zip(members, results, strict=True):
                             yield indices[member], jobs[indices[member]].windows[turn], result
                         progress.update(len(members))
+
+    def _slots(self, job: _Job, row: dict[str, Any], prefill: int, chunk: int) -> int:
+        """A short first window gets the room of those that follow, which often saves compiling another program."""
+        needed = row["known"] + len(job.frames) * (row["total"] - row["known"] + chunk)
+        return max(needed, prefill, self._context + chunk if len(job.windows) > 1 else 0)
 
 
 def _alike(jobs: Sequence[_Job], turn: int) -> dict[tuple[int, int], dict[int, dict[str, Any]]]:

@@ -132,9 +132,9 @@ def read_chunk(
     return Chunk(restrict(log_probs, allowed, forced), holds, own), cache
 
 
-def has_room(state: Hypotheses, width: int) -> Array:
-    """Whether each row [B, 1] has the slots for another chunk."""
-    return (~state.visible.any(1)).sum(-1, keepdims=True) >= state.length.shape[1] * width
+def has_room(state: Hypotheses) -> Array:
+    """Whether each row [B, 1] has the slots for one more frame."""
+    return (~state.visible.any(1)).sum(-1, keepdims=True) >= state.length.shape[1]
 
 
 def advance(state: Hypotheses, chunk: Chunk, chosen: Array, count: Array, total: Array) -> Hypotheses:

@@ -18,6 +18,8 @@ def read_config(checkpoint: FairseqCheckpoint) -> dict[str, dict[str, Any]]:
     settings = checkpoint.settings
     if settings.get("add_postnet"):
         raise UserError(f"{checkpoint.path} has a postnet, which its loss never trained. It is not supported.")
+    if settings.get("n_frames_per_step", 1) != 1:
+        raise UserError(f"{checkpoint.path} has an n_frames_per_step above 1, which text to units does not support.")
     model = {field.name: settings[field.name] for field in dataclasses.fields(ModelConfig) if field.name in settings}
     model["use_energy"] = settings.get("use_energe", False)
     # The original applies each limit to the other side.

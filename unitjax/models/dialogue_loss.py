@@ -10,8 +10,7 @@ from jax import Array
 
 from unitjax.models.dialogue import Outputs
 from unitjax.models.dialogue_config import LossConfig
-
-Stats = dict[str, Any]
+from unitjax.models.losses import Stats
 
 _LOSSES = {"next": "next_nll", "edge": "edge_nll", "duration": "duration_mae"}
 

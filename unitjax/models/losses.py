@@ -1,6 +1,7 @@
 """Label-smoothed cross-entropy and CTC."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,8 @@ import optax
 from jax import Array, lax
 
 from unitjax.models.linear import within
+
+Stats = dict[str, Any]  # sums or counts, by name
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))

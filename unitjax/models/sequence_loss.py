@@ -8,10 +8,9 @@ from jax import Array
 
 from unitjax.data.dictionary import BOS, PAD
 from unitjax.data.multitask import AuxiliaryTask
-from unitjax.models.losses import cross_entropy, ctc, ctc_errors
+from unitjax.models.losses import Stats, cross_entropy, ctc, ctc_errors
 from unitjax.models.transformer_config import LossConfig
 
-Stats = dict[str, Any]
 _MAIN = ""  # no task has this name
 
 
@@ -36,7 +35,7 @@ class SequenceLoss:
             loss, fits = ctc(*inputs)
             sums[name] = {"loss": loss, "unalignable": jnp.int32(~fits)}
             if not training:
-                sums[name]["error_rate"] = ctc_errors(*inputs)
+                sums[name]["error_rate"] = 100 * ctc_errors(*inputs)
         return sums
 
     def objective(self, sums: Stats, counts: Stats, step: Any = None) -> Any:

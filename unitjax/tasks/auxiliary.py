@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -97,12 +96,11 @@ class Tasks:
                 log.info("The task %s is not scored. %s", name, str(error).partition(". ")[0])
                 continue
             tokenizer = Tokenizer(task.pre_tokenizer, task.bpe_tokenizer, self._stored[name]["sentencepiece"])
-            texts = [
-                x
-                for table, file in zip(tables, files, strict=True)
-                for x in table.matched(Manifest.read(file), "tgt_text")
-            ]
-            encoded = tokenizer.encode_targets(texts, self._dictionaries[name], partial(_in_task, place, name))
+            pairs = zip(tables, map(Manifest.read, files), strict=True)
+            texts = [text for table, own in pairs for text in table.matched(own, "tgt_text")]
+            encoded = tokenizer.encode_targets(
+                texts, self._dictionaries[name], f"for its id in {files[0].parent}, the dict of {name}", place
+            )
             targets[name] = Lines.of(
                 encoded if task.decoder_type == "ctc" else (np.append(ids, EOS) for ids in encoded)
             )
@@ -128,7 +126,3 @@ class Tasks:
             except UserError as error:
                 raise UserError(f"The decoder_args of the task {name}: {error}") from None
         return Head(name, len(self._dictionaries[name]), on_decoder, task.input_layer, decoder)
-
-
-def _in_task(place: Callable[[int], str], name: str, index: int) -> str:
-    return f"{place(index)}, in the task {name}"

@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import logging
+import math
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -68,7 +69,7 @@ class Task(abc.ABC):
         numerics = runtime.choose_numerics(config.train.precision, config.train.attention_kernel)
         with Run(workdir) as run:
             run.check_config(config, MAY_CHANGE)
-            parent = cls._read_parent(config) if config.train.finetune_from_model and not run.saved else None
+            parent = cls._read_parent(config, run)
             task, training, validation, example = cls.for_training(config, numerics, run, parent)
             if parent:
                 task.blueprint.check(parent.params, parent.origin)
@@ -79,7 +80,7 @@ class Task(abc.ABC):
                 training=training,
                 validation=validation,
                 manifest=manifest(config, task.assets),
-                before_training=lambda: example_file.write_text(example, encoding="utf-8"),
+                before_training=lambda: example_file.exists() or example_file.write_text(example, encoding="utf-8"),
                 initial_params=parent.params if parent else None,
                 prefetch=config.data.data_buffer_size,
                 pass_scale=task.pass_scale,
@@ -87,8 +88,12 @@ class Task(abc.ABC):
             return loop.fit(job, run, config.train, config.optimizer)
 
     @classmethod
-    def _read_parent(cls, config: Any) -> Checkpoint:
-        """The model to fine-tune, which the config must describe."""
+    def _read_parent(cls, config: Any, run: Run) -> Checkpoint | None:
+        """The model that a new run fine-tunes, which the config must describe."""
+        if run.saved and config.train.finetune_from_model and not run.saved["config"]["train"]["finetune_from_model"]:
+            run.refuse("it did not start from train.finetune_from_model")
+        if run.saved or not config.train.finetune_from_model:
+            return None
         parent = registry.read_checkpoint(config.train.finetune_from_model, cls.dictionary_folder(config.data))
         if (task := parent.manifest["task"]) != config.task:
             raise UserError(f"{parent.origin} is a {task} model, so {config.task} cannot start from it.")
@@ -186,6 +191,9 @@ class RowTask(Task):
             warn_no_validation(data.path)
             held_out = None
         validation = task.source(data, held_out, training=False) if held_out else None
+        if validation:  # a bad file must not end the run just before its first save
+            for batch in validation.plan:
+                validation.examples.read(batch.indices, batch.width, 0)
         return Training(task, [training], validation, task.example_input(held_out or data.train_subset))
 
 
@@ -227,6 +235,12 @@ def dictionary_assets(dictionaries: Dictionaries) -> Assets:
 def parse_dictionaries(assets: Assets) -> dict[str, Dictionary]:
     texts = sorted(assets.get("dictionaries", {}).items())
     return {name: Dictionary.parse(text.split("\n"), f"the checkpoint's {name} dictionary") for name, text in texts}
+
+
+def warn_if_guessing(origin: str, nll: float, symbols: int) -> None:
+    """A .pt file does not record the order of its dictionary. A wrong one shows only in the loss."""
+    if nll > math.log(symbols) and Path(origin).is_file():
+        log.warning("%s does worse than guessing. If it is trained, the dictionaries are not its own.", origin)
 
 
 def warn_no_validation(folder: object) -> None:

@@ -24,10 +24,11 @@ from unitjax.errors import UserError
 from unitjax.files import PathLike
 from unitjax.models.dropout import Noise
 from unitjax.models.encoder_decoder import EncoderDecoder, Stepper
+from unitjax.models.losses import Stats
 from unitjax.models.numerics import Numerics
 from unitjax.models.parameters import Blueprint, Params
-from unitjax.models.sequence_loss import SequenceLoss, Stats
-from unitjax.tasks.base import Assets, RowTask, TrainedModel, as_list
+from unitjax.models.sequence_loss import SequenceLoss
+from unitjax.tasks.base import Assets, RowTask, TrainedModel, as_list, warn_if_guessing
 from unitjax.training.checkpoints import Checkpoint
 
 
@@ -149,6 +150,7 @@ class SequenceModel(TrainedModel, abc.ABC):
         selection = self.task.select(examples, skip=settings.skip_invalid_size_inputs_valid_test)
         plan = selection.plan(config, 1, Order(by=examples.lengths, descending=settings.descending), training=False)
         metrics = self._evaluator(self._params, Source(SequenceExamples(examples, selection, self.task.per_step), plan))
+        warn_if_guessing(self._origin, metrics["nll"], len(self.dictionaries["target"]))
 
         def prefix(index: int) -> np.ndarray:
             skipped = len(self.task.opening(examples.sources, index))

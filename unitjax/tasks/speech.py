@@ -148,7 +148,8 @@ class SpeechTask(SequenceTask):
             for table in tables:
                 table.indices_in(self.assets["speakers"], "speaker", "speakers")
         dictionary, strict = self.dictionaries["target"], not self.writes_unknown
-        encoded = self.tokenizer.encode_targets(texts, dictionary, sources.place, strict=strict)
+        name = self.settings.vocab_filename or "the model's dictionary"
+        encoded = self.tokenizer.encode_targets(texts, dictionary, name, sources.place, strict=strict)
         targets = Lines.of(self._target(ids, sources, index) for index, ids in enumerate(encoded))
         frames = {"encoder": -(-sources.sizes // self.subsampling), "decoder": -(-targets.sizes // self.per_step)}
         order = Order(

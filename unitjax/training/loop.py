@@ -68,7 +68,7 @@ def fit(job: Job, run: Run, config: TrainConfig, optimizer: OptimizerConfig) -> 
     abstract = abstract_state(job.blueprint.shapes, mesh, sharded=config.fully_sharded)
     last = min(config.max_update, steps_in(job.training, config.max_epoch or config.max_update))
     update = compile_update(job.objective, optimizer, last, abstract)
-    evaluate, seed = Evaluator(job.objective, mesh), place(np.uint32(config.seed), mesh)
+    evaluate, seed = Evaluator(job.objective, mesh, prefetch=job.prefetch), place(np.uint32(config.seed), mesh)
     layout = Layout(mesh.size, local_positions(mesh), config.update_freq, (pass_frames() or 0) * job.pass_scale)
     steps = range(run.step, max(last, run.step))
     step, stop = run.step, None

@@ -9,8 +9,9 @@ import jax
 from tqdm.auto import tqdm
 
 from unitjax.errors import UserError
+from unitjax.models.losses import Stats
 from unitjax.training.metrics import MetricsLog
-from unitjax.training.step import Objective, Stats, add_up
+from unitjax.training.step import Objective, add_up
 
 log = logging.getLogger(__name__)
 

@@ -11,14 +11,15 @@ import optax
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from unitjax.data.pipeline import Arrays, Layout, Source, evaluation_batches
+from unitjax.data.collate import Arrays
+from unitjax.data.pipeline import Layout, Source, evaluation_batches
 from unitjax.models.dropout import Noise
+from unitjax.models.losses import Stats
 from unitjax.models.parameters import Params
 from unitjax.sharding import AXIS, EVERYWHERE, local_positions, parameter_spec
 from unitjax.training.config import OptimizerConfig
 from unitjax.training.optimizer import Moments, apply_gradients, learning_rate, zero_moments
 
-Stats = dict[str, Any]
 BATCH = PartitionSpec(None, AXIS)  # [pass, row, ...]
 
 
@@ -51,11 +52,11 @@ class State(NamedTuple):
 def abstract_state(shapes: Params, mesh: Any, *, sharded: bool) -> State:
     """The shape and sharding of everything that training keeps."""
 
-    def locate(leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    def with_sharding(leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         spec = parameter_spec(leaf.shape, mesh.size) if sharded else EVERYWHERE
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=NamedSharding(mesh, spec))
 
-    return jax.tree.map(locate, jax.eval_shape(State.fresh, shapes))
+    return jax.tree.map(with_sharding, jax.eval_shape(State.fresh, shapes))
 
 
 def shardings(abstract: Any) -> Any:
@@ -93,9 +94,9 @@ def compile_update(objective: Objective, optimizer: OptimizerConfig, max_update:
 class Evaluator:
     """Counts every example of a source once, on all devices."""
 
-    def __init__(self, objective: Objective, mesh: Mesh, sums: Callable[..., Stats] | None = None):
+    def __init__(self, objective: Objective, mesh: Mesh, sums: Callable[..., Stats] | None = None, prefetch: int = 4):
         """`sums` takes the place of the objective's own, as for an ensemble."""
-        self._objective, self._mesh = objective, mesh
+        self._objective, self._mesh, self._prefetch = objective, mesh, prefetch
 
         @functools.partial(jax.jit, out_shardings=NamedSharding(mesh, EVERYWHERE))
         def statistics(params: Any, batch: Arrays) -> tuple[Stats, Stats]:
@@ -108,7 +109,7 @@ class Evaluator:
     def __call__(self, params: Any, source: Source, abandon: Callable[[], object] = bool) -> dict[str, Any]:
         """The loss and the metrics, or nothing if `abandon` says so before some batch."""
         results: list[Any] = []
-        for batch in evaluation_batches(source, Layout(self._mesh.size, local_positions(self._mesh))):
+        for batch in evaluation_batches(source, Layout(self._mesh.size, local_positions(self._mesh)), self._prefetch):
             if abandon():
                 return {}
             results.append(self._statistics(params, to_devices(batch, self._mesh)))

@@ -22,8 +22,8 @@ class Duplex:
         """
         record = given if isinstance(given, Mapping) else {} if given is None else {self._channels[0]: given}
         place = f"The chunk at frame {self.frames}"
-        for name in record.keys() - set(self._channels):
-            raise UserError(f"{place}: the model has no channel {name}. {suggestion(str(name), self._channels)}")
+        if others := [str(name) for name in record if name not in self._channels]:
+            raise UserError(f"{place}: the model has no channel {others[0]}. {suggestion(others[0], self._channels)}")
         if frames is not None and (record or frames not in range(10**7)):
             raise UserError("frames is a count from 0 up, for a step in which nothing is given.")
         rows = {name: channel_symbols(record, name, place) for name in record}

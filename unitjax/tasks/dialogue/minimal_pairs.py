@@ -47,7 +47,7 @@ def score_pairs(
             dialogue = sides[side] if whole else _alone(model, channel_symbols(sides, side, place), silence)
             if not (ids := model.codec.encode(dialogue, f"{place}, {side}", allow_free=False)).size:
                 raise UserError(f"{place}: {side} has no units.")
-            mask = (np.diff(ids, prepend=-1) != 0) | model.config.loss.next_unit_prediction
+            mask = (np.diff(ids, prepend=-1) != 0) | ("next" in model.config.loss.target_weights)
             mask[len(mask) if whole else 1 :] = False
             dialogues.append(dialogue)
             scored.append(mask)

@@ -27,6 +27,7 @@ from unitjax.files import json_line
 from unitjax.models.ensemble import Ensemble
 from unitjax.models.parameters import Params, for_inference
 from unitjax.sharding import AcrossRows, device_mesh, place, unstack
+from unitjax.tasks.base import as_list, warn_if_guessing
 from unitjax.tasks.dialogue.duplex import Duplex
 from unitjax.training.checkpoints import Checkpoint
 from unitjax.training.step import Evaluator, add_up
@@ -57,11 +58,8 @@ class DialogueModel:
         self.config, self.channels, self.dictionaries = first.config, first.channels, first.dictionaries
         self.context = min(member.context for member in self._members)
         self.units = Units.agreed([(each.origin, own.units) for each, own in zip(checkpoints, members, strict=True)])
-        self._origin, self._numerics, self.codec = (
-            checkpoints[0].origin,
-            numerics,
-            Codec(first.dictionaries, self.units),
-        )
+        self._origin, self._numerics = checkpoints[0].origin, numerics
+        self.codec = Codec(first.dictionaries, self.units)
         self._mesh = device_mesh()
         self._params = place([for_inference(each.params, numerics.dtype) for each in checkpoints], self._mesh)
 
@@ -184,14 +182,18 @@ class DialogueModel:
                 config = dataclasses.replace(config, tokens_per_sample=min(config.tokens_per_sample, room))
         frames, _ = self.open_split(data, split, **overrides)
         blocks = config.blocks(frames, split, self.config.train.seed, context_window, self.context)
-        budget = max_tokens or max(self._pass_frames(), self.context * self._mesh.size)
+        budget = max_tokens or max(runtime.inference_frames(), self.context * self._mesh.size)
         skip = config.skip_invalid_size_inputs_valid_test
-        return self._evaluator(self._params, self._task.source(blocks, frames.name, budget, self.context, skip=skip))
+        metrics = self._evaluator(self._params, self._task.source(blocks, frames.name, budget, self.context, skip=skip))
+        warn_if_guessing(self._origin, min(metrics.get("edge_nll", 0), metrics["next_nll"]), self._task.predicted)
+        return metrics
 
     def open_split(self, data: Any, split: str, **overrides: Any) -> tuple[Corpus, Units]:
         """A split in the model's ids, and all that is known of its units, which must be the model's."""
         config = self._data(data, overrides)
-        folder = config.folders()[0]
+        folder, *others = config.folders()
+        if data and others:
+            log.warning("Only the first folder, %s, is read.", folder)
         units = Units.in_folder(folder).joined(self.units, folder, self._origin)
         shards = config.open(folder, split, self.channels)
         return Corpus(shards, self.dictionaries, f"the dictionary of {self._origin}"), units
@@ -233,15 +235,14 @@ class DialogueModel:
         return self._params, np.broadcast_to(np.float32(temperature), len(self.channels))
 
     def _encode(self, records: Sequence[Record], *, allow_free: bool) -> list[np.ndarray]:
-        if isinstance(records, Mapping | str):
-            raise UserError("Pass a list of dialogues, also for a single one.")
-        return [self.codec.encode(each, f"Dialogue {n}", allow_free=allow_free) for n, each in enumerate(records, 1)]
+        numbered = enumerate(as_list(records), 1)
+        return [self.codec.encode(each, f"Dialogue {number}", allow_free=allow_free) for number, each in numbered]
 
     def _in_windows(self, dialogues: Sequence[Record], compute: Any, read_last: bool = False) -> list[list[Any]]:
         """Runs whole passes, laid out as in training. Each dialogue gets (result, its new positions) by window."""
         loss, bos = self.config.loss, int(self.config.data.add_bos_token)
-        rows, owners = [], []
-        for index, frames in enumerate(self._encode(dialogues, allow_free=False)):
+        encoded, rows, owners = self._encode(dialogues, allow_free=False), [], []
+        for index, frames in enumerate(encoded):
             source = np.pad(frames, ((0, 0), (1, 0)), constant_values=EOS)
             target = np.pad(np.where(frames < self._task.predicted, frames, UNK), ((0, 0), (0, 1)), constant_values=PAD)
             targets = run_targets(
@@ -254,9 +255,9 @@ class DialogueModel:
 
         results: dict[int, Any] = {}
         lengths = [new.stop for _, new in owners]
-        for members, batch in padded_batches(rows, lengths, self._pass_frames(), self._mesh.size, _PASS_UNIT):
+        for members, batch in padded_batches(rows, lengths, runtime.inference_frames(), self._mesh.size, _PASS_UNIT):
             results.update(zip(members, unstack(compute(batch, self._params), len(members)), strict=True))
-        pieces: list[list[Any]] = [[] for _ in dialogues]
+        pieces: list[list[Any]] = [[] for _ in encoded]
         for number, (index, positions) in enumerate(owners):
             pieces[index].append((results[number], positions))
         return pieces
@@ -278,9 +279,6 @@ class DialogueModel:
 
     def _states(self, batch: Any, params: Sequence[Params], depth: int | None) -> Any:
         return self._task.blueprint.bind(params[0])(batch["source"], depth=depth)[0]
-
-    def _pass_frames(self) -> int:
-        return runtime.inference_frames() * self._mesh.size
 
     def _bytes_per_slot(self, member: "Dialogue") -> int:
         model, channels = member.config.model, len(self.channels)

@@ -17,8 +17,9 @@ from unitjax.errors import UserError
 from unitjax.interop import speech_dlm
 from unitjax.interop.fairseq import FairseqCheckpoint
 from unitjax.models.dialogue import DialogueTransformer, Sizes
-from unitjax.models.dialogue_loss import DialogueLoss, Stats
+from unitjax.models.dialogue_loss import DialogueLoss
 from unitjax.models.dropout import Noise
+from unitjax.models.losses import Stats
 from unitjax.models.numerics import Numerics
 from unitjax.models.parameters import Blueprint, Params
 from unitjax.tasks.base import (
@@ -74,6 +75,8 @@ class Dialogue(Task):
         training = [data.open(folder, data.train_subset, channels) for folder in folders]
         held_out = _open_validation(data, folders[0], channels)
         log.info("Channels: %s", ", ".join(channels))
+        if list(config.loss.target_weights) == ["duration"]:
+            log.warning("Only durations will be learned. For units, set loss.next_unit_prediction.")
         if run.saved or parent:
             dictionaries, origin = _inherited_dictionaries(channels, run, parent)
         else:

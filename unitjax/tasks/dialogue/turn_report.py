@@ -43,10 +43,8 @@ def describe_turns(
     elif path.exists() and not (path.is_dir() or is_audio(path) or path.suffix.lower() == ".tsv"):
         units = Units.in_folder(path.parent)
         dialogues = [UnitRecord(channel_rows(record, place), units) for place, record in read_records(path)]
-        channels, unused = (
-            list(dialogues[0]) if dialogues else [],
-            {"speaker_files": speakers, "split": split != "valid"},
-        )
+        channels = list(dialogues[0]) if dialogues else []
+        unused = {"speaker_files": speakers, "split": split != "valid"}
     else:
         units, dialogues = Units(), [speaking_in(recording) for recording in find_recordings(path, speakers)]
         channels, unused = channel_names(len(dialogues[0])), {"silent_units": silent_units, "split": split != "valid"}

@@ -15,6 +15,7 @@ from unitjax import runtime, scoring
 from unitjax.command_options import PhonemeGeneration, PhonemeSearch
 from unitjax.data import lexicon
 from unitjax.data.collate import few_shapes, filled
+from unitjax.data.examples import NothingLeft
 from unitjax.data.lines import Lines
 from unitjax.data.plan import Batch
 from unitjax.data.records import is_record, read_records
@@ -62,8 +63,8 @@ class PhonemeModel(TrainedModel):
         """WER and PER in percent, over every distinct spelling against its closest pronunciation."""
         settings = PhonemeSearch(**options)
         config = self._data(data, max_tokens=settings.max_tokens)
-        if not data and split != config.train_subset and config.file(split) == config.file(config.train_subset):
-            raise UserError(f"The model was trained on one file, which has no {split} split. Name a file with --data.")
+        if not data:
+            config.check_held_out(split)
         references: dict[str, list[lexicon.Entry]] = {}
         for entry in config.entries(split):
             references.setdefault(config.spelling(entry.graphemes), []).append(entry)
@@ -77,7 +78,11 @@ class PhonemeModel(TrainedModel):
             rates = {"wer": rate(lambda text: [" ".join(text.split())]), "per": rate(str.split)}
         else:
             rates = {"wer": rate(str.split), "per": rate(lambda text: "".join(text.split()))}
-        source = self.task.source(config, split, training=False)
+        try:
+            source = self.task.source(config, split, training=False)
+        except NothingLeft as error:
+            log.warning("%s There is no loss.", error)
+            return {"loss": None, **rates, "words": len(references)}
         left_out = {"left_out_of_loss": source.examples.selection.dropped}  # type: ignore[attr-defined]
         return {"loss": self._evaluator(self._params, source)["loss"], **rates, "words": len(references), **left_out}
 
@@ -106,8 +111,7 @@ class PhonemeModel(TrainedModel):
             self._reported |= unknown
         pieces = [list(graphemes.pieces(text, place, single_words=single_words)) for place, text in texts]
         lines = Lines.of(piece for own in pieces for piece in own)
-        found: dict[int, list[Pronunciation]] = {}
-        budget = options.max_tokens or runtime.inference_frames() * self._mesh.size
+        budget = options.max_tokens or runtime.inference_frames()
 
         def decode(batch: Batch) -> Any:
             rows = filled(batch)
@@ -115,14 +119,14 @@ class PhonemeModel(TrainedModel):
             return self._decode_batch(arrays, self._params, beam=options.beam)
 
         batches = few_shapes(lines.sizes, budget, self._mesh.size, 8, budget, by_length=True)
-        for batch, (labels, scores) in runtime.overlapped(decode, batches):
-            for index, paths, values in zip(batch.indices.tolist(), labels, scores.tolist(), strict=False):
-                found[index] = [
-                    Pronunciation(self.task.phonemes.decode(path[path != NO_LABEL].tolist()), value)
-                    for path, value in zip(paths, values, strict=True)
-                    if value > -np.inf
-                ]
-        in_order = (found[index] for index in range(len(lines)))
+        in_order = (
+            [
+                Pronunciation(self.task.phonemes.decode(path[path != NO_LABEL].tolist()), score)
+                for path, score in zip(paths, scores.tolist(), strict=True)
+                if score > -np.inf
+            ]
+            for paths, scores in runtime.by_row(decode, batches)
+        )
         return [_joined([next(in_order) for _ in own], options.beam) for own in pieces]
 
     def _decode(self, batch: Any, params: Params, beam: int) -> Any:

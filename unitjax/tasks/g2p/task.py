@@ -5,18 +5,17 @@ from typing import Any
 
 import jax
 
-from unitjax.data.g2p import CtcExamples, DataConfig, Graphemes, Phonemes, find_alphabets
+from unitjax.data.g2p import CtcExamples, DataConfig, Graphemes, Phonemes, check_alphabets, find_alphabets
 from unitjax.data.pipeline import Source
 from unitjax.data.plan import Order
 from unitjax.models.conformer import CtcConformer
 from unitjax.models.dropout import Noise
-from unitjax.models.losses import ctc, ctc_errors
+from unitjax.models.losses import Stats, ctc, ctc_errors
 from unitjax.models.numerics import Numerics
 from unitjax.models.parameters import Blueprint, Params
 from unitjax.tasks.base import Assets, RowTask
 from unitjax.tasks.g2p import Config
 from unitjax.tasks.g2p.model import PhonemeModel
-from unitjax.training.step import Stats
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +32,8 @@ class GraphemeToPhoneme(RowTask):
     @classmethod
     def gather_assets(cls, config: Any, inherited: Assets | None) -> Assets:
         data = config.data
+        if data.valid_subset not in (None, DataConfig.valid_subset):
+            data.check_held_out(data.valid_subset)
         if inherited and (data.grapheme_vocab or data.phoneme_vocab or data.phoneme_tokenizer != "auto"):
             log.info("The alphabets are those of the weights so far, not of the config's vocabularies.")
         return inherited or find_alphabets(data)
@@ -42,7 +43,10 @@ class GraphemeToPhoneme(RowTask):
 
     def source(self, data: DataConfig, split: str, *, training: bool) -> Source:
         repeat, passes = self.config.model.repeat, self.config.train.update_freq
-        examples = CtcExamples.of(data.entries(split), self.graphemes, self.phonemes, repeat, data.max_source_len)
+        entries = data.entries(split)
+        if training:
+            check_alphabets(data, entries, self.graphemes, self.phonemes)
+        examples = CtcExamples.of(entries, self.graphemes, self.phonemes, repeat, data.max_source_len)
         return Source(examples, examples.selection.plan(data, passes, Order(), training=training))
 
     def example_input(self, split: str) -> str:
@@ -65,5 +69,5 @@ class GraphemeToPhoneme(RowTask):
         return sums["loss"] / counts["labels"].clip(1)
 
     def metrics(self, sums: Stats, counts: Stats) -> dict[str, Any]:
-        errors = {"error_rate": float(sums["errors"] / max(counts["labels"], 1))} if "errors" in sums else {}
+        errors = {"error_rate": float(100 * sums["errors"] / max(counts["labels"], 1))} if "errors" in sums else {}
         return errors | {"frames": int(counts["positions"])}

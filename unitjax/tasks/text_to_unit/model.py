@@ -69,7 +69,7 @@ class UnitModel(TrainedModel):
 
     def _speak(self, rows: Rows, options: Prosody) -> Iterator[Spoken]:
         """Durations come first, so that the frames' shape is chosen to hold them all."""
-        budget = options.max_tokens or runtime.inference_frames() * self._mesh.size
+        budget = options.max_tokens or runtime.inference_frames()
         for start in range(0, len(rows.phones), _ROWS_AT_ONCE):
             phones = self._phones(rows, np.arange(start, min(start + _ROWS_AT_ONCE, len(rows.phones))), options, budget)
             for index, (_, durations) in enumerate(phones, start):
@@ -90,17 +90,15 @@ class UnitModel(TrainedModel):
             frames = arrays.get("duration", np.expm1(predicted["duration"].clip(0, 20)))
             return states[:, 0], np.rint(frames / options.speed).astype(int)
 
-        sizes, found = rows.phones.sizes[indices], {}
-        for batch, arrays in runtime.overlapped(encode, few_shapes(sizes, budget, self._mesh.size, 16)):
-            found.update({i: (x[: sizes[i]], n[: sizes[i]]) for i, x, n in zip(batch.indices, *arrays, strict=False)})
-        return [found[index] for index in range(len(indices))]
+        sizes = rows.phones.sizes[indices]
+        found = runtime.by_row(encode, few_shapes(sizes, budget, self._mesh.size, 16))
+        return [(states[:size], durations[:size]) for (states, durations), size in zip(found, sizes, strict=True)]
 
     def _units(self, phones: Sequence[tuple[Any, Any]], budget: int) -> list[np.ndarray]:
         def decode(batch: Batch) -> np.ndarray:
             frames = [np.repeat(*phones[index], 0) if index >= 0 else phones[0][0][:0] for index in filled(batch)]
             return self._decode((stack(frames, batch.width)[:, None], np.array([*map(len, frames)])), self._params)
 
-        lengths, found = [durations.sum() for _, durations in phones], {}
-        for batch, units in runtime.overlapped(decode, few_shapes(lengths, budget, self._mesh.size, 64)):
-            found.update({index: row[: lengths[index]] for index, row in zip(batch.indices, units, strict=False)})
-        return [found[index] for index in range(len(phones))]
+        lengths = [durations.sum() for _, durations in phones]
+        found = runtime.by_row(decode, few_shapes(lengths, budget, self._mesh.size, 64))
+        return [units[:length] for units, length in zip(found, lengths, strict=True)]

@@ -19,7 +19,7 @@ from unitjax.interop.fairseq import FairseqCheckpoint
 from unitjax.models.dropout import Noise, split
 from unitjax.models.fastspeech import FastSpeech, Sizes, regulate
 from unitjax.models.linear import within
-from unitjax.models.losses import cross_entropy
+from unitjax.models.losses import Stats, cross_entropy
 from unitjax.models.numerics import Numerics
 from unitjax.models.parameters import Blueprint, Params
 from unitjax.models.speaker import Speakers
@@ -27,7 +27,6 @@ from unitjax.tasks.base import Assets, RowTask, dictionary_assets, manifest
 from unitjax.tasks.text_to_unit import Config
 from unitjax.tasks.text_to_unit.model import UnitModel
 from unitjax.training.checkpoints import Checkpoint
-from unitjax.training.step import Stats
 
 
 class TextToUnit(RowTask):

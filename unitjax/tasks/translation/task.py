@@ -19,6 +19,7 @@ from unitjax.files import in_groups, json_line
 from unitjax.interop import transformer
 from unitjax.interop.fairseq import FairseqCheckpoint
 from unitjax.models.encoder_decoder import EncoderDecoder, TokenDecoder, TokenEncoder
+from unitjax.options import refuse_set
 from unitjax.tasks.base import Assets, as_list, dictionary_assets, manifest
 from unitjax.tasks.sequence import SequenceModel, SequenceTask, numbered
 from unitjax.tasks.translation import Config, ModelConfig
@@ -64,7 +65,11 @@ class Translation(SequenceTask):
     def gather_assets(cls, config: Any, inherited: Assets | None) -> Assets:
         data, folder = config.data, config.data.folder(generated.language_pair)
         pair = pairs.infer_pair(folder, data.train_subset, data.source_lang, data.target_lang)
+        if inherited and not (data.source_lang or data.target_lang) and list(pair[::-1]) == inherited["languages"]:
+            pair = Pair(*inherited["languages"])
         log.info("Translating %s to %s (data.source_lang chooses the direction)", *pair)
+        if config.train.finetune_from_model:
+            refuse_set(data, ["threshold"], "shapes new dictionaries, and fine-tuning keeps its parent's")
         if inherited is None:
             paths = [path if path.is_file() else None for path in (corpus.dictionary_path(folder, x) for x in pair)]
             if data.threshold and all(paths):
