@@ -27,6 +27,12 @@ from unitjax.files import json_line
 ENCODER = "facebook/wav2vec2-base-960h"
 VOCODER = Path(__file__).resolve().parents[1] / "tests/fixtures/audio/vocoder/g_00000001"
 COLUMNS = ("Interface", "Usual input", "Small, s", "Usual, s", "10x, s", "Programs", "Peak GB")
+# A child's peak memory starts from its parent's, so a small process stands between.
+LAUNCHER = """
+import resource, subprocess, sys
+subprocess.check_call(sys.argv[1:])
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 compilations = []
 
 
@@ -39,11 +45,8 @@ class Case(NamedTuple):
 
 def command(name, *flags):
     """Returns its peak memory in GB."""
-    process = subprocess.Popen([sys.executable, "-m", f"unitjax.{name}", *flags], stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise SystemExit(f"{name} failed.")
-    return usage.ru_maxrss / 2**20
+    words = [sys.executable, "-S", "-c", LAUNCHER, sys.executable, "-m", f"unitjax.{name}", *flags]
+    return int(subprocess.check_output(words).splitlines()[-1]) / 2**20
 
 
 def shell(name, usual, what, flags, task=""):
@@ -72,7 +75,8 @@ def task_cases(task):
     usual, what = (10, "prompts") if dialogue else (1000, "rows")
     split, mixed = functools.partial(inputs.held_out, task), functools.partial(inputs.mixed, task)
     yield shell("generate", usual, what, lambda n: [run, f"--input={inputs.as_file(task, n)}", "--output=out/x"], task)
-    yield shell("evaluate", 10, "copies of valid", lambda n: [run, f"--data={split(n)}"], task)
+    copies = 2 if dialogue else 10
+    yield shell("evaluate", copies, "copies of valid", lambda n: [run, f"--data={split(n)}"], task)
     if task in ("dialogue", "translation"):
         flags = f"--task={task}", "--splits=valid", "--destdir=out"
         yield shell("preprocess", 100, "copies of valid", lambda n: [f"--data={split(n)}", *flags], task)
@@ -84,7 +88,7 @@ def task_cases(task):
     for method in methods.get(task, ("generate", "sample")):
         size = 100 if method in ("score", "features") else usual
         yield python(f"`.{method}()` {task}", size, what, lambda x=method: getattr(unitjax.load(task), x), mixed)
-    yield python(f"`.evaluate()` {task}", 10, "copies of valid", lambda: unitjax.load(task).evaluate, split)
+    yield python(f"`.evaluate()` {task}", copies, "copies of valid", lambda: unitjax.load(task).evaluate, split)
 
 
 def other_cases():

@@ -82,6 +82,11 @@ def overlapped(function: Callable[[T], R], batches: Iterable[T]) -> Iterator[tup
         yield from threads.map(lambda batch: (batch, function(batch)), batches)
 
 
+def best_parts() -> int:
+    """Into how many batches to split decoding that would fit one. On a CPU, two `overlapped` halves are faster."""
+    return 2 if jax.default_backend() == "cpu" and jax.device_count() == 1 else 1
+
+
 def by_row(function: Callable[[Batch], Any], batches: Iterable[Batch]) -> list[Any]:
     """Each example's row of its batch's result, in the examples' order."""
     found: dict[int, Any] = {}

@@ -50,15 +50,15 @@ def make_model():
     from unitjax.tasks.registry import read_checkpoint
     from unitjax.training import checkpoints
 
-    untrained = "checkpoints/checkpoint_last.pt"  # fairseq's, if it takes part
+    untrained, data = "checkpoints/checkpoint_last.pt", "bin"  # fairseq's, if it takes part
     if not Path(untrained).exists():
         changes = {"data.tokens_per_sample": 64, "data.max_tokens": 64, "model.max_target_positions": 6144}
         changes |= {"data.path": "bin", "data.valid_subset": None, "train.max_update": 1, "train.update_freq": 1}
-        untrained = unitjax.fit(unitjax.load_config("dgslm_base", changes), "untrained").workdir
+        untrained, data = unitjax.fit(unitjax.load_config("dgslm_base", changes), "untrained").workdir, None
 
     random = np.random.default_rng(0)
     dialogue = {channel: np.repeat(random.integers(UNITS, size=256), 2) for channel in CHANNELS}
-    states = unitjax.load(untrained, "bin").features([dialogue])[0]["unitA"]
+    states = unitjax.load(untrained, data).features([dialogue])[0]["unitA"]
     normed = (states.mean(1, keepdims=True) - states) / states.std(1, keepdims=True)
     slope = np.pad(random.normal(size=32), (0, 480))  # the other features' sinusoids would make durations drift
     slope *= 0.3 / (normed @ slope).std()
@@ -66,7 +66,7 @@ def make_model():
     heads = {name: np.float32(value) for name, value in heads.items()}
     np.savez("heads.npz", **heads)
 
-    model = read_checkpoint(untrained, "bin")
+    model = read_checkpoint(untrained, data)
     params = {"final_norm.scale": heads["norm"], "duration_heads.kernel": heads["slope"].T}
     params["duration_heads.bias"] = heads["bias"]
     checkpoints.write(checkpoints.locate("model"), dataclasses.replace(model, params=model.params | params))

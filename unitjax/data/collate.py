@@ -84,10 +84,15 @@ def stack(sequences: Sequence[np.ndarray], width: int, fill: float = 0) -> np.nd
 
 
 def padded_batches(
-    examples: Sequence[Mapping[str, np.ndarray]], lengths: Sequence[int], max_tokens: int, devices: int, unit: int
+    examples: Sequence[Mapping[str, np.ndarray]],
+    lengths: Sequence[int],
+    max_tokens: int,
+    devices: int,
+    unit: int,
+    max_rows: int = _MAX_ROWS_PER_DEVICE,
 ) -> Iterator[tuple[np.ndarray, dict[str, np.ndarray]]]:
     """The indices and stacked arrays of each batch. Zeros pad the rows and the last axis, to a multiple of `unit`."""
-    for batch in few_shapes(lengths, max_tokens, devices, unit):
+    for batch in few_shapes(lengths, max_tokens, devices, unit, min(max_rows, _MAX_ROWS_PER_DEVICE)):
         rows = batch.rows
         arrays = {}
         for name, first in examples[batch.indices[0]].items():

@@ -12,7 +12,8 @@ import numpy as np
 from jax.sharding import Mesh
 from tqdm.auto import tqdm
 
-from unitjax.data.collate import Window, padded_batches, windows
+from unitjax import runtime
+from unitjax.data.collate import Arrays, Window, padded_batches, windows
 from unitjax.data.plan import round_up
 from unitjax.data.records import FREE
 from unitjax.decode import sampling
@@ -26,6 +27,7 @@ from unitjax.sharding import AcrossRows, unstack
 log = logging.getLogger(__name__)
 
 _SLOT_UNIT = 256
+_SHORT_CHUNK = 3
 _MOST_SHARING = 8  # samples in a row pay for each other's slots, which outweighs a shared prompt beyond this
 
 
@@ -44,6 +46,12 @@ class _Job:
     salts: np.ndarray | None = None  # [hypothesis, time]
 
 
+class _Batch(NamedTuple):
+    jobs: list[int]
+    arrays: Arrays
+    prefill: int
+
+
 class Decoder:
     def __init__(self, bind: Callable[[Any], PromptedModel], rules: Rules, mesh: Mesh, context: int, max_tokens: int):
         """`bind` makes the model, inside the compiled loop, from the `weights` that each call passes."""
@@ -53,7 +61,8 @@ class Decoder:
             model, prompts, salts = bind(weights), _prompts(batch), batch["salts"]
             start = read_prompts(model, prompts, rules, salts.shape[1], prefill)
             key = jax.random.key(seed)
-            return sampling.sample(model, prompts, rules, start, key, salts, top_k=top_k, top_p=top_p)[0].frames
+            limits: dict[str, Any] = {"top_k": top_k, "top_p": top_p, "chunk": _chunk(*salts.shape[:2])}
+            return sampling.sample(model, prompts, rules, start, key, salts, **limits)[0].frames
 
         def search(batch: Any, weights: Any, rules: Rules, prefill: int, beam: int) -> Any:
             model, prompts = bind(weights), _prompts(batch)
@@ -124,20 +133,29 @@ class Decoder:
         """Yields each job's index, window and result. The caller stores a result before the next window is cut."""
         if any(window.start for job in jobs for window in job.windows):
             log.info("Past its context of %d frames, the model reads a sliding window.", self._context)
-        budget = options.max_tokens or self._max_tokens
         work = sum(len(job.windows) for job in jobs)
+
+        def decode(batch: _Batch) -> Any:
+            return call(batch.arrays, *shared, prefill=batch.prefill)
+
         with tqdm(total=work, unit="window", delay=5, disable=None, leave=False) as progress:
             for turn in range(max((len(job.windows) for job in jobs), default=0)):
-                for (_hypotheses, prefill), rows in _alike(jobs, turn).items():
-                    indices = list(rows)
-                    slots = [self._slots(jobs[index], row, prefill, chunk) for index, row in rows.items()]
-                    for members, batch in padded_batches(
-                        list(rows.values()), slots, budget, self._mesh.size, _SLOT_UNIT
-                    ):
-                        results = unstack(call(batch, *shared, prefill=prefill), len(members))
-                        for member, result in zip(members, results, strict=True):
-                            yield indices[member], jobs[indices[member]].windows[turn], result
-                        progress.update(len(members))
+                for batch, results in runtime.overlapped(decode, self._batches(jobs, turn, chunk, options)):
+                    for index, result in zip(batch.jobs, unstack(results, len(batch.jobs)), strict=True):
+                        yield index, jobs[index].windows[turn], result
+                    progress.update(len(batch.jobs))
+
+    def _batches(self, jobs: list[_Job], turn: int, chunk: int, options: DecodeOptions) -> Iterator[_Batch]:
+        groups, parts = _alike(jobs, turn), runtime.best_parts()
+        budget = options.max_tokens or self._max_tokens // parts
+        most = round_up(-(-sum(map(len, groups.values())) // parts))
+        for (_, prefill), rows in groups.items():
+            indices = np.array(list(rows))
+            slots = [self._slots(jobs[index], row, prefill, chunk) for index, row in rows.items()]
+            for members, arrays in padded_batches(
+                list(rows.values()), slots, budget, self._mesh.size, _SLOT_UNIT, most
+            ):
+                yield _Batch(indices[members].tolist(), arrays, prefill)
 
     def _slots(self, job: _Job, row: dict[str, Any], prefill: int, chunk: int) -> int:
         """A short first window gets the room of those that follow, which often saves compiling another program."""
@@ -156,6 +174,15 @@ def _alike(jobs: Sequence[_Job], turn: int) -> dict[tuple[int, int], dict[int, d
             row = _row(job, job.windows[turn])
             groups.setdefault((len(job.frames), round_up(row["known"], _SLOT_UNIT)), {})[index] = row
     return groups
+
+
+def _chunk(rows: int, hypotheses: int) -> int:
+    """With several samples a CPU is bound by arithmetic, and wrong guesses are no longer free.
+
+    Samples that share a row round by where their slots fall, so their chunk must not depend on the batch.
+    """
+    several = (hypotheses if hypotheses > 1 else rows) > 2
+    return _SHORT_CHUNK if several and jax.default_backend() == "cpu" else sampling.CHUNK
 
 
 def _prompts(batch: dict[str, Any]) -> Prompts:

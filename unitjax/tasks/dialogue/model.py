@@ -255,8 +255,9 @@ class DialogueModel:
 
         results: dict[int, Any] = {}
         lengths = [new.stop for _, new in owners]
-        for members, batch in padded_batches(rows, lengths, runtime.inference_frames(), self._mesh.size, _PASS_UNIT):
-            results.update(zip(members, unstack(compute(batch, self._params), len(members)), strict=True))
+        batches = padded_batches(rows, lengths, runtime.inference_frames(), self._mesh.size, _PASS_UNIT)
+        for (members, _), result in runtime.overlapped(lambda batch: compute(batch[1], self._params), batches):
+            results.update(zip(members, unstack(result, len(members)), strict=True))
         pieces: list[list[Any]] = [[] for _ in encoded]
         for number, (index, positions) in enumerate(owners):
             pieces[index].append((results[number], positions))
