@@ -5,6 +5,7 @@ from pathlib import Path
 
 from unitjax import cli
 from unitjax.data.records import read_records
+from unitjax.errors import UserError
 from unitjax.files import json_line, writing_lines
 from unitjax.options import options
 
@@ -26,7 +27,8 @@ class Arguments(cli.ModelArguments):
 def main() -> None:
     arguments = cli.parse(Arguments, "pairs")
     with writing_lines(arguments.output, arguments.input) as write:
-        records = dict(read_records(arguments.input))
+        if not (records := dict(read_records(arguments.input))):
+            raise UserError(f"{arguments.input} holds no pairs.")
         from unitjax.tasks.dialogue.minimal_pairs import score_pairs
 
         model = arguments.load(arguments.data, "dialogue")

@@ -127,3 +127,8 @@ def test_one_file_is_not_its_own_validation_split(tmp_path):
     config = unitjax.load_config("g2p", {"data.path": tmp_path / "all.txt", "data.valid_subset": "dev"})
     with pytest.raises(UserError, match="no dev split"):
         unitjax.fit(config, tmp_path / "run")
+
+
+def test_a_spelling_is_the_same_with_spaces_around_it_or_its_accents_apart():
+    graphemes = Graphemes(DataConfig(), "?f\u00e9")
+    assert graphemes.encode(" Fe\u0301 ").tolist() == graphemes.encode("f\u00e9").tolist() == [1, 2]

@@ -125,6 +125,10 @@ def test_fine_tuning_starts_from_the_parent_and_stops_after_the_epochs(tmp_path)
     assert unitjax.fit(config, tmp_path).step == 6 and read_jsonl(tmp_path / "metrics.jsonl")[0]["accuracy"] > 0.8
 
 
+def test_a_blank_line_stays_blank():
+    assert model().generate([" ", SOURCES[0], ""], beam=4) == ["", model().generate(SOURCES, beam=4)[0], ""]
+
+
 def test_unknown_words_are_reported_and_text_of_another_kind_is_refused(caplog):
     model().generate([f"{SOURCES[0]} Zebra\ufffd"])
     assert "Sentence 1: 1 of" in caplog.text

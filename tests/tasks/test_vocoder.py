@@ -7,6 +7,7 @@ import soundfile
 import unitjax
 from tests.support import VOCODER, audio_reference, read_json, read_jsonl, run
 from unitjax import UserError
+from unitjax.data.records import read_unit_lines
 from unitjax.data.units import Units
 
 
@@ -50,3 +51,9 @@ def test_what_the_vocoder_cannot_speak_is_refused(tmp_path):
         (tmp_path / "config.json").write_text(json.dumps(read_json(VOCODER.with_name("config.json")) | change))
         with pytest.raises(UserError, match=message):
             unitjax.load_vocoder(VOCODER, tmp_path / "config.json")
+
+
+def test_a_line_that_ends_in_a_bar_is_not_taken_for_an_empty_one(tmp_path):
+    (tmp_path / "in").write_text("a|1 2\nb|3 4|\n")
+    with pytest.raises(UserError, match="line 2"):
+        list(read_unit_lines(tmp_path / "in"))

@@ -114,9 +114,10 @@ def _check_aligned(first: Shard, second: Shard) -> None:
 def check_line_counts(first: Shard, second: Shard) -> None:
     ours, theirs = len(first.file.sizes), len(second.file.sizes)
     if ours != theirs:
+        blank = (first if ours > theirs else second).file.sizes[min(ours, theirs) :].max() <= 1
         raise UserError(
             f"Line {min(ours, theirs) + 1} is in only one file: {first.origin} has {ours} lines, "
-            f"{second.origin} has {theirs}."
+            f"{second.origin} has {theirs}.{' The extra lines are blank, and blank lines count.' if blank else ''}"
         )
 
 

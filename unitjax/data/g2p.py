@@ -3,6 +3,7 @@
 import ast
 import base64
 import dataclasses
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -72,7 +73,8 @@ class DataConfig(ExampleConfig):
         return read_entries(path, self.grapheme_field, self.phoneme_field)
 
     def spelling(self, text: str) -> str:
-        return text.lower() if self.do_lower else text
+        """An accent may be stored within its letter or after it."""
+        return unicodedata.normalize("NFC", text.lower() if self.do_lower else text).strip()
 
     def named_file(self, name: str) -> Path:
         """One in the data folder, or else as it is given."""
@@ -170,8 +172,8 @@ class Phonemes:
 
 def check_alphabets(data: DataConfig, entries: Sequence[Entry], graphemes: Graphemes, phonemes: Phonemes) -> None:
     """Alphabets from a file, or from other weights, may not be those of the training data."""
-    letters = Counter(data.spelling("".join(entry.graphemes for entry in entries)))
-    if lacked := sorted(graphemes.unknown("".join(letters))):
+    letters = Counter("".join(data.spelling(entry.graphemes) for entry in entries))
+    if lacked := sorted(filter(graphemes.unknown, letters)):
         problem = f"{data.grapheme_vocab or 'The model'} lacks {listed(lacked)}, letters of the training data."
         report_unknown(problem, sum(map(letters.__getitem__, lacked)), letters.total())
     unknown = [entry for entry in entries if UNKNOWN_LABEL in phonemes.encode(entry.phonemes)]

@@ -34,7 +34,7 @@ def read_entries(path: Path, grapheme_field: str = "text_graphemes", phoneme_fie
     first, lines = peek(path)
     if is_record(first):
         return [
-            Entry(place, text_field(record, grapheme_field, place), text_field(record, phoneme_field, place))
+            Entry(place, text_field(record, grapheme_field, place), text_field(record, phoneme_field, place).strip())
             for place, record in read_records(path, lines)
         ]
     entries = list(_dictionary_entries(path, lines))

@@ -66,7 +66,9 @@ def read_unit_lines(path: Path) -> Iterator[tuple[str, Record]]:
         yield from read_records(path, lines)
         return
     for number, line in enumerate(lines, 1):
-        name, _, units = line.rpartition("|")
+        name, bar, units = line.rpartition("|")
+        if bar and not units.strip():
+            raise UserError(f"{path}, line {number}: expected a name, a bar and units, but nothing follows the bar.")
         if line.strip():
             yield f"{path}, line {number}", {"id": name.strip() or f"line{number}", "unit": units.strip()}
 

@@ -160,6 +160,8 @@ class Recordings:
         """So that a missing one does not stop a run hours in."""
         files = {audio.split_location(x)[0]: row for row, x in enumerate(self.locations) if isinstance(x, str)}
         for name, row in files.items():
+            if not name:
+                raise UserError(f"{self.manifest.place(row)}: the audio column is empty.")
             if not (path := self.root / Path(name).expanduser()).is_file():
                 raise UserError(f"{self.manifest.place(row)}: {path} does not exist.")
 

@@ -36,6 +36,7 @@ class SequenceTask(RowTask):
     per_step = subsampling = 1
     max_len_a = 2.0
     writes_unknown = True
+    blank_size = 0  # of a source that holds nothing
     auxiliary: Mapping[str, AuxiliaryTask] = {}
 
     subwords: str | None = None  # the kind that `decode` joins
@@ -191,7 +192,11 @@ class SequenceModel(TrainedModel, abc.ABC):
                 raise UserError(f"{sources.place(index)}: the prefix has a symbol that the model cannot write.")
             return ids
 
-        return self._decode(sources, np.arange(count), options, prefix, first_draw)
+        results = self._decode(sources, np.arange(count), options, prefix, first_draw)
+        for index in np.flatnonzero(sources.sizes == self.task.blank_size):  # a model would make something up
+            if not (prefixes and prefixes[index].strip()):
+                results[index] = [Hypothesis("", None if options.sampling else 0.0, [])] * (options.samples or 1)
+        return results
 
     def _decode(
         self,

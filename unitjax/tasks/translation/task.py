@@ -60,6 +60,7 @@ class TranslationModel(SequenceModel):
 
 class Translation(SequenceTask):
     Config, Model = Config, TranslationModel
+    blank_size = 1  # the end symbol
 
     @classmethod
     def gather_assets(cls, config: Any, inherited: Assets | None) -> Assets:
