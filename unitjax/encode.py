@@ -26,7 +26,7 @@ class Arguments:
     centroids: Path | None = None
     """A .npy or km.bin file, or a folder that encode wrote. Without it, k-means is fitted."""
     window: Window | None = None
-    """Frames that the encoder reads at once; by default as for the centroids, or else 1024."""
+    """Frames that the encoder reads at once; by default as for the centroids (5000 for km.bin), or else 1024."""
     corpus: OmitArgPrefixes[CorpusOptions] = dataclasses.field(default_factory=CorpusOptions)
     precision: Precision = "auto"
     """The type of matrix products' operands; auto is bfloat16 where that is faster."""

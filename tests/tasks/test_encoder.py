@@ -116,6 +116,10 @@ def test_earlier_recordings_are_not_dropped_for_a_majority_with_other_channels(e
         unitjax.encode_corpus(hubert(centroids=None), tmp_path / "calls", tmp_path / "units")
 
 
+def test_fairseqs_centroids_get_fairseqs_window():
+    assert (hubert().units.window, hubert(centroids=None).units.window) == (5000, 1024)
+
+
 def test_a_layer_written_beside_other_centroids_is_checked(tmp_path):
     (tmp_path / "units.json").write_text('{"layer": 3}')
     with pytest.raises(UserError, match="differ in layer"):

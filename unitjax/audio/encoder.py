@@ -25,6 +25,7 @@ from unitjax.options import Kernel, Precision
 from unitjax.sharding import AcrossRows, device_mesh, place
 
 _WINDOW = 1024  # frames: about 20 s, near what these models train on
+_FAIRSEQ_WINDOW = 5000  # its scripts read 100 s at a time, and many units depend on the window
 _MARGIN = 48  # frames on each side of a window that are only context
 _WIDTH_UNIT = 128
 
@@ -121,11 +122,15 @@ class Encoder:
         return np.concatenate(pieces, 1)[:, :frames]
 
 
+def _is_joblib(path: Path) -> bool:
+    return not path.is_dir() and path.suffix.lower() != ".npy"
+
+
 def read_units(path: Path) -> Units:
     """The centroids in a folder that `encode` wrote, a .npy file or a joblib file, with what is known of them."""
     if path.is_dir():
         return Units.in_folder(path)
-    centroids = read_array(path, path) if path.suffix.lower() == ".npy" else kmeans.read_centroids(path)
+    centroids = kmeans.read_centroids(path) if _is_joblib(path) else read_array(path, path)
     units, beside = Units.of_centroids(centroids, path), Units.in_folder(path.parent)
     about_these = beside.centroids_digest in (None, units.centroids_digest)
     return units.joined(beside, path, path.parent) if about_these else units
@@ -144,14 +149,15 @@ def load_encoder(
 
     `centroids` is a .npy or km.bin file, a folder that `encode` wrote, or a model's `units`. `layer` counts
     from 1; by default it is that of the centroids or, without any, the middle one. `window` is how many
-    frames it reads at once; by default as for the centroids, or else 1,024.
+    frames it reads at once; by default as for the centroids (5,000 for fairseq's km.bin), or else 1,024.
     """
     runtime.use_compile_cache()
     origin = "the model" if isinstance(centroids, Units) else centroids
     units = read_units(Path(centroids).expanduser()) if isinstance(centroids, str | os.PathLike) else centroids
     if units and units.centroids and layer is None and (layer := units.layer) is None:
         raise UserError(f"{origin} does not say which layer it was fitted on. Give layer: 12 for dGSLM's Fisher units.")
-    window = Units(window=window).window or (units and units.window) or _WINDOW
+    from_fairseq = isinstance(centroids, str | os.PathLike) and _is_joblib(Path(centroids).expanduser())
+    window = Units(window=window).window or (units and units.window) or (_FAIRSEQ_WINDOW if from_fairseq else _WINDOW)
     encoder = Encoder(os.fspath(name), layer, window, runtime.choose_numerics(precision, attention_kernel))
     runtime.release_free_memory()
     if units:
