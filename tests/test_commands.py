@@ -98,7 +98,7 @@ def test_a_run_keeps_the_users_prompts_and_is_not_taken_for_a_fine_tuned_one(tmp
     (tmp_path / "prompts.jsonl").write_text("mine")
     unitjax.fit(tiny_config(), tmp_path)
     assert (tmp_path / "prompts.jsonl").read_text() == "mine"
-    with pytest.raises(UserError, match="did not start from"):
+    with pytest.raises(UserError, match="records no train"):
         unitjax.fit(tiny_config({"train.finetune_from_model": DIALOGUE / "dlm5.pt"}), tmp_path)
 
 

@@ -21,7 +21,7 @@ def shipped_configs() -> dict[str, Path]:
 
 def load_config(name: PathLike, overrides: Mapping[str, Any] | None = None) -> Any:
     """The config of a Python file or a shipped recipe, with `overrides` such as `{"data.path": "units"}`."""
-    shipped, path = shipped_configs(), Path(name)
+    shipped, path = shipped_configs(), Path(name).expanduser()
     if not path.is_file():
         if str(name) not in shipped:
             raise UserError(f"There is no config {name}. {suggestion(path.stem, shipped)}")

@@ -73,13 +73,17 @@ def working_bytes() -> int:
     return (min(from_every_host(limit >> 20)) << 20) // 6 * jax.device_count()
 
 
-def overlapped(function: Callable[[T], R], batches: Iterable[T]) -> Iterator[tuple[T, R]]:
+def overlapped(function: Callable[[T], R], batches: Iterable[T], at_once: int = 2) -> Iterator[tuple[T, R]]:
     """Each batch with its result. On one device two run at once, which fills the gaps that small operations leave.
 
     Several devices must all start their programs in the same order.
     """
-    with ThreadPoolExecutor(2 if jax.device_count() == 1 else 1) as threads:
-        yield from threads.map(lambda batch: (batch, function(batch)), batches)
+    batches = list(batches)
+    if min(at_once, len(batches)) < 2 or jax.device_count() > 1:
+        yield from zip(batches, map(function, batches), strict=True)
+        return
+    with ThreadPoolExecutor(at_once) as threads:
+        yield from zip(batches, threads.map(function, batches), strict=True)
 
 
 def best_parts() -> int:

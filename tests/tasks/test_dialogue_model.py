@@ -27,6 +27,7 @@ def assert_continues(result, prompt, frames):
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 def test_prompts_of_any_length_come_back_whole_and_do_not_depend_on_their_batch(precision):
     model, prompts = reference_model("dlm5", precision), [prompt(1), prompt(50, 7), prompt(0), prompt(120, 30)]
+    prompts += [prompt(9), prompt(33, 2)]  # enough for two batches with the short chunk
     together = model.sample(prompts, frames=100, seed=3, temperature=2)
     for each, result in zip(prompts, together, strict=True):
         assert_continues(result, each, 100)

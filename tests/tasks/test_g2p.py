@@ -132,3 +132,4 @@ def test_one_file_is_not_its_own_validation_split(tmp_path):
 def test_a_spelling_is_the_same_with_spaces_around_it_or_its_accents_apart():
     graphemes = Graphemes(DataConfig(), "?f\u00e9")
     assert graphemes.encode(" Fe\u0301 ").tolist() == graphemes.encode("f\u00e9").tolist() == [1, 2]
+    assert Graphemes(DataConfig(), "?fe\u0301").encode("f\u00e9").tolist() == [1, 2, 3]

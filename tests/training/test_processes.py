@@ -1,6 +1,9 @@
 """Real processes, which talk to each other on 127.0.0.1 only."""
 
+import contextlib
+import itertools
 import json
+import os
 import resource
 import shutil
 import signal
@@ -23,6 +26,14 @@ from tests.support import (
 )
 
 ENDLESS = {"train.max_update": 10**6, "train.save_interval_updates": 10**6}
+PORTS = itertools.count(20_000 + os.getpid() % 200 * 50)
+
+
+def free_port():
+    """Below those that the system hands out, which another process might get before the coordinator has started."""
+    for port in PORTS:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 @pytest.fixture
@@ -31,9 +42,7 @@ def hosts():
     started = []
 
     def start_two(command, *flags, **options):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            address = f"127.0.0.1:{free.getsockname()[1]}"
-        joining = ["--distributed", f"--coordinator-address={address}", "--num-processes=2"]
+        joining = ["--distributed", f"--coordinator-address=127.0.0.1:{free_port()}", "--num-processes=2"]
         for index in "01":
             own = [flag.replace("HOST", index) for flag in flags]
             started.append(start(command, *own, *joining, f"--process-id={index}", **options))

@@ -80,13 +80,15 @@ class Encoder:
         strings = (" ".join(map(str, row)) for row in rows)
         return Conversation(zip(channel_names(len(rows)), strings, strict=True), self.units, heard=True)
 
-    def pieces(self, blocks: Iterable[np.ndarray], *, quantize: bool) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def pieces(
+        self, blocks: Iterable[np.ndarray], *, quantize: bool, most: int | None = None
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """For samples [channel, time] of any length: units or states, and their samples, a window at a time."""
         if quantize and self._centroids is None:
             raise UserError("This encoder has no centroids. Load it with some, or fit them with encode_corpus.")
         shape, budget = self.shape, max(runtime.inference_frames(), self._window * self._mesh.size)
         every = overlapping(blocks, self._window, self._margin, shape.hop, shape.field)
-        for _, windows in in_groups(every, 2 * budget // self._window):
+        for _, windows in in_groups(itertools.islice(every, most), 2 * budget // self._window):
             results = iter(self._rows([row for samples, _ in windows for row in samples], budget, quantize))
             for samples, kept in windows:
                 own = samples[:, kept.start * shape.hop : kept.stop * shape.hop]
@@ -95,8 +97,9 @@ class Encoder:
     def _rows(self, rows: Sequence[np.ndarray], budget: int, quantize: bool) -> list[np.ndarray]:
         def run(batch: Any) -> np.ndarray:
             own = [rows[index] if index >= 0 else rows[0][:0] for index in filled(batch)]
+            width = min(batch.width, self._window + -self._window % _WIDTH_UNIT)
             # What follows the last frame counts in the norms over time.
-            samples = stack(own, self.shape.samples(batch.width + 1) - 1)
+            samples = stack(own, self.shape.samples(width + 1) - 1)
             centroids = self._centroids if quantize else None
             return self._encode((samples, np.array([*map(len, own)])), self._params, centroids)
 
@@ -117,7 +120,7 @@ class Encoder:
             channel_names(samples.shape[1])
             blocks = iter([Audio(samples, rate).at(self.rate).T])
         needed = None if frames is None else frames // (self._window - 2 * self._margin) + 1
-        if not (pieces := [piece for piece, _ in itertools.islice(self.pieces(blocks, quantize=quantize), needed)]):
+        if not (pieces := [piece for piece, _ in self.pieces(blocks, quantize=quantize, most=needed)]):
             raise UserError(f"{name} is shorter than one frame.")
         return np.concatenate(pieces, 1)[:, :frames]
 

@@ -30,8 +30,8 @@ def split_location(location: str) -> tuple[str, tuple[int, int] | None]:
     return (match[1], (int(match[2]), int(match[3]))) if match else (location, None)
 
 
-def read(location: str, root: Path, *, pcm: bool = False) -> np.ndarray | Audio:
-    """With `pcm`, a stored waveform of integers is scaled as in `as_floats`."""
+def read(location: str, root: Path, pcm_axes: int = 0) -> np.ndarray | Audio:
+    """A stored array is converted as in `as_floats`."""
     name, span = split_location(location)
     path = root / Path(name).expanduser()
     if not path.is_file():
@@ -46,7 +46,7 @@ def read(location: str, root: Path, *, pcm: bool = False) -> np.ndarray | Audio:
             content = file.read(span[1])
         source, span, is_array = io.BytesIO(content), None, content.startswith(_NPY_MAGIC)
     if is_array:
-        array = read_array(source, location, pcm=pcm)
+        array = read_array(source, location, pcm_axes)
         return array[span[0] : sum(span)] if span else array
     soundfile = optional("soundfile", "audio")
     start, length = span or (0, -1)
@@ -59,10 +59,10 @@ def read(location: str, root: Path, *, pcm: bool = False) -> np.ndarray | Audio:
     return audio
 
 
-def as_floats(values: Any) -> np.ndarray:
-    """An array from Python. One of 16- or 32-bit integers is PCM, and is scaled to within -1 and 1."""
+def as_floats(values: Any, pcm_axes: int = 2) -> np.ndarray:
+    """An array from Python. One of 16- or 32-bit integers, with up to `pcm_axes` axes, is scaled to within -1 and 1."""
     try:
-        floats = _scaled(np.asarray(values))
+        floats = _scaled(np.asarray(values), pcm_axes)
     except (ValueError, TypeError):
         raise UserError("expected a path, or an array of numbers.") from None
     if not np.isfinite(floats).all():
@@ -70,17 +70,17 @@ def as_floats(values: Any) -> np.ndarray:
     return floats
 
 
-def _scaled(array: np.ndarray) -> np.ndarray:
-    scale = np.iinfo(array.dtype).max + 1 if array.dtype in (np.int16, np.int32) else 1
-    return array.astype(np.float32, casting="same_kind") / np.float32(scale)
+def _scaled(array: np.ndarray, pcm_axes: int) -> np.ndarray:
+    floats, is_pcm = array.astype(np.float32, casting="same_kind"), array.dtype in (np.int16, np.int32)
+    return floats / np.float32(np.iinfo(array.dtype).max + 1) if is_pcm and 0 < array.ndim <= pcm_axes else floats
 
 
-def read_array(source: Any, name: object, *, pcm: bool = False) -> np.ndarray:
+def read_array(source: Any, name: object, pcm_axes: int = 0) -> np.ndarray:
     if isinstance(source, Path):
         refuse_pointer(source)
     try:
         array = np.lib.format.read_array(source if isinstance(source, io.BytesIO) else io.BytesIO(source.read_bytes()))
-        array = _scaled(array) if pcm and array.ndim == 1 else array.astype(np.float32, casting="same_kind")
+        array = _scaled(array, pcm_axes)
     except (ValueError, TypeError, EOFError, MemoryError, SyntaxError, tokenize.TokenError):
         raise UserError(f"{name} is not a .npy array of numbers.") from None
     if not np.isfinite(array).all():

@@ -4,7 +4,6 @@ import ast
 import base64
 import dataclasses
 import unicodedata
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -118,9 +117,15 @@ class Graphemes:
         self._data, self._ids = data, {character: index for index, character in enumerate(characters)}
         self.closing = int(data.grapheme_tokenizer == "byt5")  # an end symbol, which is read but gives no CTC frames
         self.size = 256 + _BYTE_OFFSET if self.closing else len(characters)
+        composed = not all(unicodedata.is_normalized("NFD", character) for character in characters)
+        self._accents_apart = not (self.closing or composed) and any(map(unicodedata.combining, "".join(characters)))
+
+    def letters(self, text: str) -> str:
+        text = self._data.spelling(text)
+        return unicodedata.normalize("NFD", text) if self._accents_apart else text
 
     def encode(self, text: str) -> np.ndarray:
-        text = self._data.spelling(text)
+        text = self.letters(text)
         if self.closing:
             return np.array([*(byte + _BYTE_OFFSET for byte in text.encode(errors="replace")), _BYTE_END], np.int32)
         return np.array(
@@ -128,7 +133,7 @@ class Graphemes:
         )
 
     def unknown(self, text: str) -> set[str]:
-        return set() if self.closing else set(self._data.spelling(text)) - self._ids.keys()
+        return set() if self.closing else set(self.letters(text)) - self._ids.keys()
 
     def pieces(self, text: str, place: str, *, single_words: bool) -> Iterator[np.ndarray]:
         """The text in parts that fit the model, divided only between words."""
@@ -172,10 +177,10 @@ class Phonemes:
 
 def check_alphabets(data: DataConfig, entries: Sequence[Entry], graphemes: Graphemes, phonemes: Phonemes) -> None:
     """Alphabets from a file, or from other weights, may not be those of the training data."""
-    letters = Counter("".join(data.spelling(entry.graphemes) for entry in entries))
-    if lacked := sorted(filter(graphemes.unknown, letters)):
+    text = "".join(graphemes.letters(entry.graphemes) for entry in entries)
+    if lacked := sorted(graphemes.unknown(text)):
         problem = f"{data.grapheme_vocab or 'The model'} lacks {listed(lacked)}, letters of the training data."
-        report_unknown(problem, sum(map(letters.__getitem__, lacked)), letters.total())
+        report_unknown(problem, sum(map(text.count, lacked)), len(text))
     unknown = [entry for entry in entries if UNKNOWN_LABEL in phonemes.encode(entry.phonemes)]
     if len(unknown) > len(entries) / 2:
         lacked = [x for x in phonemes.split(unknown[0].phonemes) if x not in phonemes.labels]

@@ -171,7 +171,8 @@ class Recordings:
         with located(self.manifest, index):
             value = self.locations[index]
             is_path = isinstance(value, str | os.PathLike)
-            source = audio.read(os.fspath(value), self.root, pcm=True) if is_path else audio.as_floats(value)
+            axes = 2 if self._frontend.config.use_audio_input else 1  # of a waveform, as opposed to features
+            source = audio.read(os.fspath(value), self.root, axes) if is_path else audio.as_floats(value, axes)
             features = self._frontend.features(source)
         if (isinstance(source, audio.Audio) or source.ndim == 1) and features.nbytes <= self._room:
             self._kept[index], self._room = features, self._room - features.nbytes

@@ -103,9 +103,7 @@ class Reader:
     speaker_width: int | None
 
     def __call__(self, manifest: Manifest, seed: int, first: int = 0) -> Rows:
-        tagged, encoded, known = self.settings.prepend_tgt_lang_tag, [], self.phones
-        if manifest.path:
-            known = known.with_codes_of(manifest.path.parent / self.settings.src_vocab_filename)
+        tagged, encoded, known = self.settings.prepend_tgt_lang_tag, [], self.phones_of(manifest)
         for index, text in enumerate(manifest.column("tgt_text")):
             with speech.located(manifest, index):
                 tag = [language_tag(manifest.column("tgt_lang")[index])] if tagged else []
@@ -127,6 +125,10 @@ class Reader:
                     raise UserError(f"{manifest.place(index)}: {len(rows[index])} values of {name} for {count} phones.")
                 by_phone[name] = Lines.of((np.pad(row, (int(tagged), 1)) for row in rows), rows[0].dtype.type)
         return Rows(manifest, phones, by_phone, *self._speakers(manifest), seed, first)
+
+    def phones_of(self, manifest: Manifest) -> Phones:
+        path = manifest.path and manifest.path.parent / self.settings.src_vocab_filename
+        return self.phones.with_codes_of(path) if path else self.phones
 
     def _vectors(self, manifest: Manifest, values: Sequence[Any], width: int | None = None) -> Any:
         root = speech.find_root(manifest, values[0], self.config_yaml, TextToUnitConfig)

@@ -133,21 +133,23 @@ class Decoder:
         """Yields each job's index, window and result. The caller stores a result before the next window is cut."""
         if any(window.start for job in jobs for window in job.windows):
             log.info("Past its context of %d frames, the model reads a sliding window.", self._context)
-        work = sum(len(job.windows) for job in jobs)
+        parts = runtime.best_parts()
+        budget, work = (options.max_tokens or self._max_tokens) // parts, sum(len(job.windows) for job in jobs)
 
         def decode(batch: _Batch) -> Any:
             return call(batch.arrays, *shared, prefill=batch.prefill)
 
         with tqdm(total=work, unit="window", delay=5, disable=None, leave=False) as progress:
             for turn in range(max((len(job.windows) for job in jobs), default=0)):
-                for batch, results in runtime.overlapped(decode, self._batches(jobs, turn, chunk, options)):
+                batches = list(self._batches(jobs, turn, chunk, budget, parts))
+                fit = all(batch.arrays["given"][:, 0].size <= budget for batch in batches)  # one row may not
+                for batch, results in runtime.overlapped(decode, batches, parts if fit else 1):
                     for index, result in zip(batch.jobs, unstack(results, len(batch.jobs)), strict=True):
                         yield index, jobs[index].windows[turn], result
                     progress.update(len(batch.jobs))
 
-    def _batches(self, jobs: list[_Job], turn: int, chunk: int, options: DecodeOptions) -> Iterator[_Batch]:
-        groups, parts = _alike(jobs, turn), runtime.best_parts()
-        budget = options.max_tokens or self._max_tokens // parts
+    def _batches(self, jobs: list[_Job], turn: int, chunk: int, budget: int, parts: int) -> Iterator[_Batch]:
+        groups = _alike(jobs, turn)
         most = round_up(-(-sum(map(len, groups.values())) // parts))
         for (_, prefill), rows in groups.items():
             indices = np.array(list(rows))

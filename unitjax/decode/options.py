@@ -48,7 +48,7 @@ class DecodeOptions(SamplingOptions):
     unnormalized: bool = False
     """Do not divide beam scores by the length."""
     max_tokens: Count | None = None
-    """Cached frames in one batch, over all devices; by default what fits in memory."""
+    """Frames cached at once, over all devices; by default what fits in memory."""
 
     def __post_init__(self) -> None:
         if self.beam is None:

@@ -32,6 +32,7 @@ log = logging.getLogger(__name__)
 Assets = dict[str, Any]  # plain JSON: all that a model needs besides its config and weights
 Dictionaries = Mapping[str, Dictionary]
 
+_PARENT = "train.finetune_from_model"
 NOT_ARCHITECTURE = {"dropout", "attention_dropout", "activation_dropout", "var_pred_dropout", "checkpoint_activations"}
 MAY_CHANGE = (
     loop.MAY_CHANGE
@@ -68,6 +69,8 @@ class Task(abc.ABC):
     def train(cls, config: Any, workdir: PathLike) -> loop.Outcome:
         numerics = runtime.choose_numerics(config.train.precision, config.train.attention_kernel)
         with Run(workdir) as run:
+            if run.saved and not config.train.finetune_from_model:  # a run remembers where it started
+                config = override(config, {_PARENT: flatten(run.saved["config"])[_PARENT]})
             run.check_config(config, MAY_CHANGE)
             parent = cls._read_parent(config, run)
             task, training, validation, example = cls.for_training(config, numerics, run, parent)
@@ -90,8 +93,8 @@ class Task(abc.ABC):
     @classmethod
     def _read_parent(cls, config: Any, run: Run) -> Checkpoint | None:
         """The model that a new run fine-tunes, which the config must describe."""
-        if run.saved and config.train.finetune_from_model and not run.saved["config"]["train"]["finetune_from_model"]:
-            run.refuse("it did not start from train.finetune_from_model")
+        if run.saved and config.train.finetune_from_model and not flatten(run.saved["config"])[_PARENT]:
+            run.refuse(f"its checkpoint records no {_PARENT}")
         if run.saved or not config.train.finetune_from_model:
             return None
         parent = registry.read_checkpoint(config.train.finetune_from_model, cls.dictionary_folder(config.data))
@@ -145,7 +148,7 @@ class Task(abc.ABC):
         changes: dict[str, Any] = {
             name: Path(value).name for name, value in paths.items() if isinstance(value, str) and "/" in value
         }
-        changes |= {"data.path": config.data.path and "", "train.finetune_from_model": None}
+        changes |= {"data.path": config.data.path and "", _PARENT: None}
         return dataclasses.replace(
             checkpoint, manifest=manifest(override(config, changes), checkpoint.manifest["assets"])
         )

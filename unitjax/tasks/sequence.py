@@ -19,7 +19,7 @@ from unitjax.data.plan import Order
 from unitjax.data.sequences import SequenceExamples, Sources, Split
 from unitjax.decode.options import SearchOptions
 from unitjax.decode.rules import Rules
-from unitjax.decode.sequences import Limits, SequenceDecoder
+from unitjax.decode.sequences import Limits, Output, SequenceDecoder
 from unitjax.errors import UserError
 from unitjax.files import PathLike
 from unitjax.models.dropout import Noise
@@ -192,11 +192,7 @@ class SequenceModel(TrainedModel, abc.ABC):
                 raise UserError(f"{sources.place(index)}: the prefix has a symbol that the model cannot write.")
             return ids
 
-        results = self._decode(sources, np.arange(count), options, prefix, first_draw)
-        for index in np.flatnonzero(sources.sizes == self.task.blank_size):  # a model would make something up
-            if not (prefixes and prefixes[index].strip()):
-                results[index] = [Hypothesis("", None if options.sampling else 0.0, [])] * (options.samples or 1)
-        return results
+        return self._decode(sources, np.arange(count), options, prefix, first_draw)
 
     def _decode(
         self,
@@ -222,13 +218,15 @@ class SequenceModel(TrainedModel, abc.ABC):
         def text(ids: np.ndarray) -> str:
             return join_subwords(task.decode(ids[ids != BOS]), joining)  # as in fairseq, <s> is never shown
 
-        return [
-            [
-                Hypothesis(text(tokens[len(opening) : -1]), score, [] if scores is None else scores.tolist())
+        def hypotheses(index: int, outputs: Sequence[Output]) -> list[Hypothesis]:
+            if sources.sizes[index] == task.blank_size and not given[index].size:  # a model would make something up
+                return [Hypothesis("", None if options.sampling else 0.0, [])] * (options.samples or 1)
+            return [
+                Hypothesis(text(tokens[len(openings[index]) : -1]), score, [] if scores is None else scores.tolist())
                 for tokens, scores, score in outputs
             ]
-            for opening, outputs in zip(openings.values(), results, strict=True)
-        ]
+
+        return list(map(hypotheses, openings, results))
 
 
 def numbered(hypotheses: Sequence[Hypothesis], options: Any, key: str) -> Iterator[dict[str, Any]]:

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import logging
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -23,9 +24,12 @@ def stop_requests() -> Iterator[Callable[[], signal.Signals | None]]:
         if number == signal.SIGINT and number in received:
             raise KeyboardInterrupt
         received.append(signal.Signals(number))
-        log.info("Stopping after this update%s.", "; press Ctrl-C again to lose it" * (number == signal.SIGINT))
         if several_hosts:
             signal.raise_signal(signal.SIGTERM)
+        if log.isEnabledFor(logging.INFO):
+            again = b"; press Ctrl-C again to lose it" if number == signal.SIGINT else b""
+            with contextlib.suppress(OSError):  # not through the log, which this may have interrupted
+                os.write(2, b"Stopping after this update%s.\n" % again)
 
     calls, agreed = itertools.count(), False
 

@@ -43,7 +43,7 @@ class Run(contextlib.AbstractContextManager["Run"]):
         self._held.close()
 
     def _remove_if_unused(self) -> None:
-        if [path.name for path in self.path.glob("*")] == [_LOCK]:
+        if self.path.exists() and [path.name for path in self.path.iterdir()] == [_LOCK]:
             shutil.rmtree(self.path, ignore_errors=True)
 
     def check_config(self, config: Any, may_change: Collection[str]) -> None:

@@ -42,7 +42,7 @@ class Chain:
             raise UserError("Give a lexicon, a g2p model or both.")
         self._model, self._g2p, self._options = _loaded(model, "text_to_unit"), g2p and _loaded(g2p, "g2p"), options
         self._prosody = {name: value for name, value in changed_values(options).items() if hasattr(Prosody, name)}
-        entries = read_entries(Path(lexicon)) if lexicon else []
+        entries = read_entries(Path(lexicon).expanduser()) if lexicon else []
         self._lexicon = {_key(entry.graphemes): self._phones(entry.phonemes) for entry in reversed(entries)}
 
         reader = self._model.reader(options)
@@ -115,8 +115,12 @@ class Chain:
         row: dict[str, Any] = {"tgt_text": " ".join([options.silence] * options.surround + phones)}
         if options.target_lang:
             row["tgt_lang"] = options.target_lang
-        if options.speaker and self._speaker_key == "speaker_embed" and Path(options.speaker).is_dir():
-            row["speaker_embed"] = random.choice(speaker_pool(Path(options.speaker)))
+        if (
+            options.speaker
+            and self._speaker_key == "speaker_embed"
+            and (pool := Path(options.speaker).expanduser()).is_dir()
+        ):
+            row["speaker_embed"] = random.choice(speaker_pool(pool))
         elif options.speaker:
             row[self._speaker_key] = options.speaker
         return row

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
 from unitjax.data import speech
 from unitjax.data.dictionary import Dictionary
@@ -113,6 +114,9 @@ class TextToUnit(RowTask):
         table = data.manifests(split)[0]
         names = ("id", "tgt_text", "tgt_lang", "speaker")
         columns = {name: table.columns[name][:8] for name in names if name in table.columns}
+        phones = self.reader().phones_of(table)
+        if not phones.tokenizer.subwords:  # away from their dictionary, codes might mean other phones
+            columns["tgt_text"] = [phones.dictionary.decode(np.array(phones.encode(x))) for x in columns["tgt_text"]]
         if self.assets["speaker_width"] and (kind := self.settings.speaker_embedding_type):
             folder = speech.find_root(table, kind, data.config_yaml, TextToUnitConfig).absolute() / kind
             columns["speaker_embed"] = [next(folder.glob("*.npy"))] * len(columns["id"])
