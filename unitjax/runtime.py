@@ -110,6 +110,8 @@ def use_compile_cache() -> None:
     """Keeps compiled programs between runs, unless JAX's cache was already set up or turned off."""
     if jax.config.values["jax_compilation_cache_dir"] is not None:
         return
+    if jax.distributed.is_initialized() and jax.default_backend() == "cpu":
+        return  # under JAX 0.12.1, several CPU hosts hang in an update that came from the cache
     try:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
     except OSError as error:
