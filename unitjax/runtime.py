@@ -12,6 +12,7 @@ from typing import Any, TypeVar, get_args
 import jax
 import jax.numpy as jnp
 
+from unitjax.data.collate import Padded
 from unitjax.data.plan import Batch
 from unitjax.errors import UserError, suggestion
 from unitjax.files import cache_folder
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 R = TypeVar("R")
+B = TypeVar("B", Batch, Padded)
 
 _SMALL_ACCELERATOR_BYTES = 2**33
 _CPU_WORKING_BYTES = 2**30
@@ -91,7 +93,7 @@ def best_parts() -> int:
     return 2 if jax.default_backend() == "cpu" and jax.device_count() == 1 else 1
 
 
-def by_row(function: Callable[[Batch], Any], batches: Iterable[Batch]) -> list[Any]:
+def by_row(function: Callable[[B], Any], batches: Iterable[B]) -> list[Any]:
     """Each example's row of its batch's result, in the examples' order."""
     found: dict[int, Any] = {}
     for batch, result in overlapped(function, batches):

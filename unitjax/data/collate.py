@@ -83,6 +83,11 @@ def stack(sequences: Sequence[np.ndarray], width: int, fill: float = 0) -> np.nd
     return stacked
 
 
+class Padded(NamedTuple):
+    indices: np.ndarray
+    arrays: Arrays
+
+
 def padded_batches(
     examples: Sequence[Mapping[str, np.ndarray]],
     lengths: Sequence[int],
@@ -90,7 +95,7 @@ def padded_batches(
     devices: int,
     unit: int,
     max_rows: int = _MAX_ROWS_PER_DEVICE,
-) -> Iterator[tuple[np.ndarray, dict[str, np.ndarray]]]:
+) -> Iterator[Padded]:
     """The indices and stacked arrays of each batch. Zeros pad the rows and the last axis, to a multiple of `unit`."""
     for batch in few_shapes(lengths, max_tokens, devices, unit, min(max_rows, _MAX_ROWS_PER_DEVICE)):
         rows = batch.rows
@@ -102,4 +107,4 @@ def padded_batches(
                 place: Any = (row, *map(slice, array.shape))
                 stacked[place] = array
             arrays[name] = stacked
-        yield batch.indices, arrays
+        yield Padded(batch.indices, arrays)

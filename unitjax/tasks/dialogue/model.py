@@ -26,7 +26,7 @@ from unitjax.errors import UserError
 from unitjax.files import json_line
 from unitjax.models.ensemble import Ensemble
 from unitjax.models.parameters import Params, for_inference
-from unitjax.sharding import AcrossRows, device_mesh, place, unstack
+from unitjax.sharding import AcrossRows, device_mesh, place
 from unitjax.tasks.base import as_list, warn_if_guessing
 from unitjax.tasks.dialogue.duplex import Duplex
 from unitjax.training.checkpoints import Checkpoint
@@ -253,14 +253,12 @@ class DialogueModel:
                 rows.append(row | {"source": np.pad(source[:, start:end], ((0, 0), (bos, 0)), constant_values=BOS)})
                 owners.append((index, slice(bos + new - start, bos + end - start)))
 
-        results: dict[int, Any] = {}
         lengths = [new.stop for _, new in owners]
         batches = padded_batches(rows, lengths, runtime.inference_frames(), self._mesh.size, _PASS_UNIT)
-        for (members, _), result in runtime.overlapped(lambda batch: compute(batch[1], self._params), batches):
-            results.update(zip(members, unstack(result, len(members)), strict=True))
+        results = runtime.by_row(lambda batch: compute(batch.arrays, self._params), batches)
         pieces: list[list[Any]] = [[] for _ in encoded]
-        for number, (index, positions) in enumerate(owners):
-            pieces[index].append((results[number], positions))
+        for result, (index, positions) in zip(results, owners, strict=True):
+            pieces[index].append((result, positions))
         return pieces
 
     def _ensemble(self, params: Sequence[Params], temperature: Any = None) -> Ensemble:
