@@ -8,9 +8,9 @@ from tyro.conf import OmitArgPrefixes
 from unitjax import cli
 from unitjax.data.recordings import is_audio
 from unitjax.errors import UserError
-from unitjax.files import writing_lines
 from unitjax.hosts import Hosts
 from unitjax.options import changed_values, options
+from unitjax.outputs import writing_lines
 
 
 @options

@@ -6,8 +6,9 @@ from pathlib import Path
 from unitjax import cli
 from unitjax.data.records import read_records
 from unitjax.errors import UserError
-from unitjax.files import json_line, writing_lines
+from unitjax.files import json_line
 from unitjax.options import options
+from unitjax.outputs import writing_lines
 
 
 @options

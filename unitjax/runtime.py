@@ -12,10 +12,10 @@ from typing import Any, TypeVar, get_args
 import jax
 import jax.numpy as jnp
 
+from unitjax.cache import cache_folder
 from unitjax.data.collate import Padded
 from unitjax.data.plan import Batch
 from unitjax.errors import UserError, suggestion
-from unitjax.files import cache_folder
 from unitjax.models.numerics import Numerics
 from unitjax.options import Kernel, Precision
 from unitjax.sharding import from_every_host, unstack

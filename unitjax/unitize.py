@@ -7,8 +7,9 @@ from tyro.conf import OmitArgPrefixes
 
 from unitjax import cli
 from unitjax.command_options import ChainOptions
-from unitjax.files import read_lines, writing_lines
+from unitjax.files import read_lines
 from unitjax.options import options
+from unitjax.outputs import writing_lines
 
 
 @options

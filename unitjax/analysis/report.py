@@ -9,7 +9,8 @@ import numpy as np
 
 from unitjax.analysis.timeline import add_legend, draw_lanes, new_figure, png
 from unitjax.analysis.turns import EVENTS, TurnTaking, table
-from unitjax.files import PathLike, replacing
+from unitjax.files import PathLike
+from unitjax.outputs import replacing
 
 _TIMELINE_SECONDS = 60
 

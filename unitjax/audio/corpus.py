@@ -20,8 +20,9 @@ from unitjax.data.lines import locate
 from unitjax.data.recordings import Recording, Unreadable, channel_names, find_recordings
 from unitjax.data.units import CENTROIDS, FILE, Units
 from unitjax.errors import UserError, optional
-from unitjax.files import PathLike, locked, read_lines, replacing
+from unitjax.files import PathLike, read_lines
 from unitjax.options import refuse_set
+from unitjax.outputs import locked, replacing
 
 log = logging.getLogger(__name__)
 

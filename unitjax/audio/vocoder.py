@@ -18,10 +18,11 @@ from unitjax.data.recordings import find_recordings, is_audio
 from unitjax.data.records import Record, as_record, channel_symbols, read_records, unit_channels, units_of
 from unitjax.data.units import Units
 from unitjax.errors import UserError, optional
-from unitjax.files import PathLike, check_output, json_line, replacing, writing_lines
+from unitjax.files import PathLike, json_line
 from unitjax.interop.hifigan import read_vocoder
 from unitjax.models.hifigan import UnitHifiGan
 from unitjax.models.parameters import Blueprint
+from unitjax.outputs import check_output, replacing, writing_lines
 from unitjax.sharding import AcrossRows, device_mesh, place
 
 _WINDOW, _WIDTH_UNIT = 384, 64  # frames

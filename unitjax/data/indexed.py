@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from unitjax.errors import UserError
-from unitjax.files import refuse_pointer, replacing
+from unitjax.files import refuse_pointer
+from unitjax.outputs import replacing
 
 _MMAP_MAGIC, _LEGACY_MAGIC, _HUFFMAN_MAGIC = b"MMIDIDX\0\0", b"TNTIDX\0\0", b"HUFFIDX\0\0"
 _MMAP_HEADER = struct.Struct("<9sQBQ")  # magic, version, type code, lines

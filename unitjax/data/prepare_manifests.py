@@ -11,7 +11,7 @@ from unitjax.data.speech_config import SpeechConfig, SpeechToUnitConfig, TextToU
 from unitjax.data.tokenizers import Tokenizer, embedded_model
 from unitjax.data.yaml_file import beside
 from unitjax.errors import UserError
-from unitjax.files import replacing
+from unitjax.outputs import replacing
 
 _TARGETS = {
     "speech_to_text": (SpeechConfig, {"vocab_filename": "tgt_text"}),

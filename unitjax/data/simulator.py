@@ -9,8 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
+from unitjax.cache import cached_folder
 from unitjax.data.units import Units
-from unitjax.files import cached_folder, replacing
+from unitjax.outputs import replacing
 
 CHANNELS = ("unitA", "unitB")
 UNITS = 32

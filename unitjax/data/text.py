@@ -18,10 +18,11 @@ from pathlib import Path
 import filelock
 import numpy as np
 
+from unitjax.cache import cache_folder
 from unitjax.data.dictionary import EOS, SPECIALS, Dictionary
 from unitjax.data.indexed import IndexedFile, chunks, map_array, open_indexed, write_indexed
 from unitjax.errors import UserError
-from unitjax.files import cache_folder, read_lines
+from unitjax.files import read_lines
 
 log = logging.getLogger(__name__)
 

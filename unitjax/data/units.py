@@ -13,8 +13,9 @@ import numpy as np
 
 from unitjax.data.audio import read_array
 from unitjax.errors import UserError
-from unitjax.files import read_json, replacing
+from unitjax.files import read_json
 from unitjax.options import Count, Natural, Positive, Window, options
+from unitjax.outputs import replacing
 
 FILE, CENTROIDS, ASSET = "units.json", "centroids.npy", "unit_identity"
 FRAME_RATE = 50.0  # of units that do not state theirs

@@ -8,8 +8,8 @@ from typing import Any
 
 from etils import epath
 
-from unitjax.files import replacing
 from unitjax.options import flatten
+from unitjax.outputs import replacing
 from unitjax.training.checkpoints import is_remote
 
 _FLUSH_SECONDS = 30

@@ -13,8 +13,9 @@ from typing import Any
 import jax
 
 from unitjax.errors import UserError
-from unitjax.files import PathLike, locked
+from unitjax.files import PathLike
 from unitjax.options import flatten
+from unitjax.outputs import locked
 from unitjax.sharding import from_every_host
 from unitjax.training import checkpoints
 
