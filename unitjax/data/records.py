@@ -13,13 +13,14 @@ import numpy as np
 from unitjax.data.corpus import Corpus
 from unitjax.data.dictionary import SPECIALS, UNK, Dictionary
 from unitjax.data.recordings import channel_names
-from unitjax.data.units import Units
+from unitjax.data.units import RECORD_KEY, Units
 from unitjax.errors import UserError
 from unitjax.files import peek, read_lines
 
 Record = Mapping[str, Any]
 FREE = -1  # a frame that the model is to fill
-_LABELS = ("audio", "id", "name", "rank", "sample", "score", "wav")
+# What unitjax, and fairseq's scripts for vocoders, put beside the units of a record.
+_LABELS = ("audio", "duration", "f0", "id", "name", "rank", "sample", "score", "speaker", "spk", "spkr", "wav")
 
 
 class UnitRecord(dict[str, Any]):
@@ -30,8 +31,9 @@ class UnitRecord(dict[str, Any]):
         self.units, self.heard = units or Units(), heard
 
 
-def units_of(dialogue: Any) -> Units:
-    return dialogue.units if isinstance(dialogue, UnitRecord) else Units()
+def units_of(dialogue: Any, place: str = "The dialogue") -> Units:
+    """The identity that a record carries."""
+    return dialogue.units if isinstance(dialogue, UnitRecord) else Units.of_record(dialogue, place)
 
 
 def read_records(path: Path, lines: Iterable[str] | None = None) -> Iterator[tuple[str, Record]]:
@@ -73,6 +75,13 @@ def read_unit_lines(path: Path) -> Iterator[tuple[str, Record]]:
             yield f"{path}, line {number}", {"id": name.strip() or f"line{number}", "unit": units.strip()}
 
 
+def with_folder_units(records: Iterable[tuple[str, Record]], path: Path) -> Iterator[tuple[str, Record]]:
+    """The records of the file at `path`, each with its own identity completed by the units.json beside that file."""
+    beside = Units.in_folder(path.parent)
+    for place, record in records:
+        yield place, {**record, **units_of(record, place).completed(beside).record_entry()}
+
+
 def channel_symbols(record: Record, channel: str, place: str) -> list[str]:
     if channel not in record:
         hint = f" Its keys are {', '.join(map(str, record))}." if record else ""
@@ -88,11 +97,20 @@ def channel_symbols(record: Record, channel: str, place: str) -> list[str]:
 
 
 def unit_channels(record: Record, place: str) -> list[str]:
-    """With no model to name them: the keys that start with "unit", or else all but those that name or rank a record."""
-    names = sorted(key for key in record if str(key).lower().startswith("unit"))
-    if not (names := names or [key for key in record if key not in _LABELS]):
+    """The speakers' keys, with no model to name them: those that start with "unit", or else all that hold a sequence.
+
+    Labels such as the id, and the side channels that the record declares, are left out.
+    """
+    others = {RECORD_KEY, *_LABELS, *(units_of(record, place).side_channels or ())}
+    keys = [key for key in record if key not in others]
+    names = sorted(key for key in keys if str(key).lower().startswith("unit"))
+    if not (names := names or [key for key in keys if _is_sequence(record[key])]):
         raise UserError(f"{place}: there is no key such as unitA.")
     return names
+
+
+def _is_sequence(value: Any) -> bool:
+    return np.iterable(value) and not isinstance(value, Mapping)
 
 
 def as_record(dialogue: Any, place: str) -> Record:
@@ -137,7 +155,7 @@ class Codec:
     def encode(self, record: Record, place: str, *, allow_free: bool) -> np.ndarray:
         if not isinstance(record, Mapping):
             raise UserError(f"{place}: expected a dict with the keys {', '.join(self._ids)}.")
-        units_of(record).check(self.units, place, "the model")
+        units_of(record, place).check(self.units, place, "the model")
         channels = {channel: self._encode_channel(record, channel, place, allow_free) for channel in self._ids}
         _check_lengths(channels, place, " <unk> marks a frame to generate.")
         return np.array(list(channels.values()), np.int32)

@@ -1,4 +1,4 @@
-"""What a corpus's units mean. It is kept beside them in units.json, and then in checkpoints."""
+"""What a corpus's units mean. It is kept beside them in units.json, then in checkpoints and in generated records."""
 
 import base64
 import dataclasses
@@ -18,6 +18,7 @@ from unitjax.options import Count, Natural, Positive, Window, options
 from unitjax.outputs import replacing
 
 FILE, CENTROIDS, ASSET = "units.json", "centroids.npy", "unit_identity"
+RECORD_KEY = "about_units"  # it must not start with "unit", as the channels do
 FRAME_RATE = 50.0  # of units that do not state theirs
 
 _IDENTITY = {
@@ -41,17 +42,14 @@ class Units:
     centroids_digest: str | None = None
     frame_rate: Positive | None = None
     silent_units: tuple[Natural, ...] | None = None
+    side_channels: tuple[str, ...] | None = None  # those that are no speakers; () says that all are speakers
     centroids: str | None = dataclasses.field(default=None, repr=False)  # float32, in base 64
 
     @classmethod
     def in_folder(cls, folder: Path) -> "Units":
         if not (folder / FILE).is_file():
             return cls()
-        values = read_json(folder / FILE)
-        try:
-            units = cls(**values)
-        except UserError as error:
-            raise UserError(f"{folder / FILE}: {error}") from None
+        units = cls._parse(read_json(folder / FILE), folder / FILE)
         if not (folder / CENTROIDS).is_file():
             return units
         stored = cls.of_centroids(read_array(folder / CENTROIDS, folder / CENTROIDS), folder / CENTROIDS)
@@ -69,8 +67,23 @@ class Units:
         return cls(**assets.get(ASSET, {}))
 
     @classmethod
+    def of_record(cls, record: Any, place: object = "The record") -> "Units":
+        """The identity that `record_entry` put into a record. Nothing is known of any other record, or of an array."""
+        values = record.get(RECORD_KEY) if isinstance(record, Mapping) else None
+        return cls() if values is None else cls._parse(values, f"{place}, {RECORD_KEY}")
+
+    @classmethod
+    def _parse(cls, values: Any, origin: object) -> "Units":
+        if not isinstance(values, Mapping):
+            raise UserError(f'{origin}: expected an object such as {{"frame_rate": 50}}.')
+        try:
+            return cls(**{str(name): value for name, value in values.items()})
+        except UserError as error:
+            raise UserError(f"{origin}: {error}") from None
+
+    @classmethod
     def agreed(cls, known: Sequence[tuple[object, "Units"]]) -> "Units":
-        """All that several named sources know, unless they differ. The first has the last word on silence."""
+        """All that several named sources know, unless they differ. The first decides silence and side channels."""
         for (ours, first), (theirs, second) in itertools.combinations(known, 2):
             first.check(second, ours, theirs)
         return cls(**{name: value for _, units in reversed(known) for name, value in units.known().items()})
@@ -78,8 +91,15 @@ class Units:
     def assets(self) -> dict[str, Any]:
         return {ASSET: self.known()} if self.known() else {}
 
+    def record_entry(self) -> dict[str, Any]:
+        """The key that a generated record gains, if anything is known. The centroids' digest stands for them."""
+        values = {name: value for name, value in self.known().items() if name != "centroids"}
+        return {RECORD_KEY: values} if values else {}
+
     def known(self) -> dict[str, Any]:
-        return {name: value for name, value in dataclasses.asdict(self).items() if value is not None}
+        """The fields that are known, as JSON holds them."""
+        values = ((field.name, getattr(self, field.name)) for field in dataclasses.fields(self))
+        return {name: list(x) if isinstance(x, tuple) else x for name, x in values if x is not None}
 
     def centroid_array(self) -> np.ndarray | None:
         if self.centroids is None or self.clusters is None:
@@ -100,11 +120,18 @@ class Units:
     def joined(self, other: "Units", ours: object, theirs: object) -> "Units":
         return Units.agreed([(ours, self), (theirs, other)])
 
+    def completed(self, other: "Units") -> "Units":
+        """These units with what `other` adds, or alone if `other` describes different ones."""
+        try:
+            return self.joined(other, "", "")
+        except UserError:
+            return self
+
     def write(self, folder: Path) -> None:
         if (centroids := self.centroid_array()) is not None:
             with replacing(folder / CENTROIDS) as scratch, scratch.open("wb") as file:
                 np.save(file, centroids)
-        if values := dataclasses.replace(self, centroids=None).known():
+        if values := self.record_entry().get(RECORD_KEY):
             with replacing(folder / FILE) as scratch:
                 scratch.write_text(json.dumps(values) + "\n", encoding="utf-8")
 
