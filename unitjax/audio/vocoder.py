@@ -22,7 +22,7 @@ from unitjax.files import PathLike, json_line
 from unitjax.interop.hifigan import read_vocoder
 from unitjax.models.hifigan import UnitHifiGan
 from unitjax.models.parameters import Blueprint
-from unitjax.outputs import check_output, replacing, writing_lines
+from unitjax.outputs import writing_file, writing_folder, writing_lines
 from unitjax.sharding import AcrossRows, device_mesh, place
 
 _WINDOW, _WIDTH_UNIT = 384, 64  # frames
@@ -71,21 +71,22 @@ class Vocoder:
     ) -> None:
         """Writes one record from `source` to a .wav file, or any number to a folder, where units.jsonl lists them."""
 
-        def to_folder() -> Iterator[str]:
+        def to_folder(staged: Path) -> Iterator[str]:
             for number, (origin, record) in enumerate(tqdm(records, unit="file", delay=2, disable=None), 1):
                 label = re.sub(r"[^\w-]+", "_", str(record.get("audio", record.get("id", "")))[-60:], flags=re.ASCII)
                 name = f"{number:04d}_{label}".strip("_") + ".wav"
-                with replacing(output / name) as scratch:
-                    self._write(self._numbers(record, origin, channels), scratch)
+                self._write(self._numbers(record, origin, channels), staged / name)
                 yield json_line({**record, "wav": name})
 
         if output.suffix.lower() != ".wav":
             if is_audio(output) or output.suffix.lower() in (".jsonl", ".txt"):
                 raise UserError(f"A vocoder writes a .wav file or a folder of them, not {output}.")
-            with writing_lines(output / "units.jsonl", source) as write:
-                return write(to_folder())
-        check_output(output, source)
-        with replacing(output) as scratch:
+            with (
+                writing_folder(output, "vocode", expected=["units.jsonl"]) as staged,
+                writing_lines(staged / "units.jsonl", source) as write,
+            ):
+                return write(to_folder(staged))
+        with writing_file(output, source) as scratch:
             if len(first := list(itertools.islice(records, 2))) != 1:
                 raise UserError(
                     f"{output} holds one result, and {source} gives {'more' if first else 'none'}. Name a folder."
