@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TextIO, TypeVar
 
 from unitjax.errors import UserError
 
@@ -19,17 +19,44 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 _POINTER = "version https://git-lfs"
 
 
-def read_lines(path: Path) -> Iterator[str]:
-    """The lines of a UTF-8 file, whatever their endings and with or without a byte-order mark."""
-    with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS), ""), 1):
-            if "\0" in line or (not line.isascii() and _UNDECODED.search(line)):
+def read_lines(path: Path, *, keep_marks: bool = False) -> Iterator[str]:
+    """The lines of a UTF-8 file as `wc -l` counts them, or of a file whose lines all end in a carriage return.
+
+    Every ending becomes a line feed. Joining files leaves byte-order marks at the start of later lines too,
+    which are dropped like the first unless `keep_marks` is set.
+    """
+    with path.open(encoding="utf-8-sig", errors="surrogateescape", newline="\n") as file:
+        for number, line in enumerate(_ended_lines(file), 1):
+            if not line.isascii() and _UNDECODED.search(line):
                 raise UserError(f"{path}, line {number}: not UTF-8 text. Save the file as UTF-8.")
+            if "\0" in line:
+                raise UserError(
+                    f"{path}, line {number}: there is a NUL byte. If the file is UTF-16, save it as UTF-8; "
+                    "otherwise it is damaged, or not text."
+                )
             if number == 1 and line.startswith(_POINTER):
                 refuse_pointer(path)
-            if len(line) == MAX_LINE_CHARACTERS:
+            if len(line) >= MAX_LINE_CHARACTERS:
                 raise UserError(f"{path}, line {number}: longer than {MAX_LINE_CHARACTERS:,} characters.")
-            yield line
+            if "\r" in line and "\r" in (line := line.rstrip("\r\n") + "\n"):
+                before = line.partition("\r")[0][-20:]
+                raise UserError(
+                    f"{path}, line {number}: there is a carriage return (\\r) inside the line, after {before!r}. "
+                    "Replace it with a space, or with a line feed if the line ends there."
+                )
+            yield line if keep_marks else line.lstrip("\ufeff")
+
+
+def _ended_lines(file: TextIO) -> Iterator[str]:
+    """The pieces that end in a line feed or, if there is none, those that end in a carriage return."""
+    line = file.readline(MAX_LINE_CHARACTERS)
+    while "\r" in line and not line.endswith("\n"):
+        *whole, rest = line.split("\r")
+        yield from (f"{each}\n" for each in whole)
+        line = rest + file.readline(MAX_LINE_CHARACTERS)
+    while line:
+        yield line
+        line = file.readline(MAX_LINE_CHARACTERS)
 
 
 def peek(path: Path) -> tuple[str, Iterator[str]]:

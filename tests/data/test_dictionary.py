@@ -62,3 +62,8 @@ def test_ids_are_matched_by_symbol_and_a_union_loses_none(first, second):
     assert union.decode(ours.ids_in(union)[ours.encode(first)]).split() == first
     assert union.decode(theirs.ids_in(union)[theirs.encode(second)]).split() == second
     np.testing.assert_array_equal(ours.ids_in(theirs)[4:] == UNK, [symbol not in second for symbol in first])
+
+
+def test_a_symbol_that_starts_with_a_byte_order_mark_keeps_its_own_row(tmp_path):
+    (tmp_path / "dict.txt").write_text("\ufeffthe 9\n\ufeffthe 1\n\ufeff 1\n", encoding="utf-8")
+    assert Dictionary.load(tmp_path / "dict.txt").rows == [("the", 9), ("\ufeffthe", 1), ("\ufeff", 1)]

@@ -41,7 +41,8 @@ class Dictionary:
 
     @classmethod
     def load(cls, path: Path) -> "Dictionary":
-        return cls.parse(read_lines(path), str(path))
+        # fairseq counts a word after a byte-order mark as a symbol of its own, which checkpoints have a row for.
+        return cls.parse(read_lines(path, keep_marks=True), str(path))
 
     @classmethod
     def parse(cls, lines: Iterable[str], origin: str) -> "Dictionary":
