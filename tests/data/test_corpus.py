@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import DIALOGUE, FIXTURES, read_json, write_channels
 from unitjax import UserError
-from unitjax.data.corpus import Corpus, file_channels, open_split
+from unitjax.data.corpus import Corpus, count_symbols, file_channels, open_split, refuse_shard_gap
 from unitjax.data.dialogue import DataConfig, new_dictionary
 from unitjax.data.dictionary import Dictionary
 from unitjax.data.prepare import prepare
@@ -40,6 +40,40 @@ def test_numbered_shards_follow_one_another(tmp_path, second):
     shutil.copy(FORMATS / "dict.txt", tmp_path / "dict.x.txt")
     expected = np.concatenate(EXPECTED["sharded"]["combine_true"])
     assert read_all(tmp_path) == [Dictionary.load(FORMATS / "dict.txt").decode(expected)]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["train2.x", "train3.x"],
+        ["train.x2"],
+        ["train0.x"],
+        ["train01.x"],
+        ["train2.x.idx"],
+        ["train2.x-None.x.idx"],
+        ["train1.x", "train30.x"],
+    ],
+)
+def test_a_shard_after_a_gap_is_never_left_out(tmp_path, names):
+    for name in ["train.x", *names]:
+        (tmp_path / name).write_text("1 2\n")
+    with pytest.raises(UserError, match=r"train\S+ would be left out, since there is no train[12]\.x"):
+        read_all(tmp_path)
+
+
+def test_other_splits_and_channels_are_no_shards(tmp_path):
+    for name in ("train.km", "train1.km", "train.km500", "train3.other", "train_2.km", "valid2.km", "train10.km.xz"):
+        (tmp_path / name).write_text("1 2\n")
+    assert len(open_split(tmp_path, "train", ["km"])["km"]) == 2
+
+
+def test_a_gap_in_a_language_pair_is_refused(tmp_path):
+    for name in ("train.de-en.de.idx", "train2.fr-de.de.idx", "train2.fr"):
+        (tmp_path / name).touch()
+    refuse_shard_gap(tmp_path, "train", ["de", "en"], 1)
+    (tmp_path / "train2.de-en.en.idx").touch()
+    with pytest.raises(UserError, match=r"train2\.de-en\.en\.idx would be left out"):
+        refuse_shard_gap(tmp_path, "train", ["de", "en"], 1)
 
 
 def test_channels_are_found_among_side_files_and_shards(tmp_path):
@@ -86,6 +120,66 @@ def test_what_is_not_units_is_refused_with_its_line(tmp_path, content, message):
     (tmp_path / "train.unitA").write_bytes(content)
     with pytest.raises(UserError, match=message):
         read_all(tmp_path)
+
+
+@pytest.mark.parametrize("with_dictionary", [False, True])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "call\t26,26,3",
+        "26\t26 26 3",
+        "26 26 3\t26",
+        "call|26 26 3",
+        "3|26 26 3",
+        "call | 26 26 3",
+        "call 26 26 3",
+        "call: 26 26 3",
+        "[26, 26, 3]",
+        "[ 26 26 3 ]",
+        "26;26;3",
+        "26:2 3:1",
+        "26.0 26.0 3.0",
+        "26 26 3 -1",
+        "26 26 ... 3",
+        "26 26\ufeff3",
+        '{"unitA": "26 26 3"}',
+        "call\tAA AA B",
+        "call|AA AA B",
+        "call AA,AA,B",
+    ],
+)
+def test_lines_with_more_than_units_are_refused_also_from_the_cache(tmp_path, line, with_dictionary):
+    (tmp_path / "train.unitA").write_text(f"\n{line}\n{line}\n", encoding="utf-8")
+    if with_dictionary:
+        (tmp_path / "dict.unitA.txt").write_text("26 1\n3 1\nAA 1\nB 1\n")
+    for _ in range(2):
+        with pytest.raises(UserError, match=r"train\.unitA, line 2: .* only units"):
+            read_all(tmp_path)
+
+
+@pytest.mark.parametrize("line", ["AA1 AA1 B sil", "h i | y o u ' d", "7 <sil> 7 3", "p12 p12 p3"])
+def test_units_may_have_names(tmp_path, line):
+    assert read_all(write_channels(tmp_path, unitA=[line])) == [f"{line} </s>"]
+
+
+def test_a_dictionary_makes_a_word_among_numbers_a_unit(tmp_path):
+    (write_channels(tmp_path, unitA=["sil 7 7"]) / "dict.unitA.txt").write_text("7 1\nsil 1\n")
+    assert read_all(tmp_path) == ["sil 7 7 </s>"]
+
+
+def test_sentences_may_hold_numbers_commas_and_tabs(tmp_path):
+    (tmp_path / "train.en").write_text("yes\t1 , 2 or 3,5 a|b\n")
+    assert count_symbols([cached_text(tmp_path / "train.en")])["3,5"] == 1
+
+
+def test_joined_files_with_byte_order_marks_give_their_units(tmp_path):
+    (tmp_path / "train.unitA").write_text("\ufeff1 2\n\ufeff1 3\n", encoding="utf-8")
+    assert read_all(tmp_path) == ["1 2 </s> 1 3 </s>"]
+
+
+def test_a_damaged_cache_entry_is_rebuilt(tmp_path):
+    cached_text(write_channels(tmp_path, unitA=["1 2"]) / "train.unitA").file.prefix.with_suffix(".bin").unlink()
+    assert read_all(tmp_path) == ["1 2 </s>"]
 
 
 @pytest.mark.parametrize(("second", "message"), [(["1", "2"], "line 2"), (["1", "2 2", ""], "Line 3")])

@@ -1,5 +1,6 @@
 """A data folder: its channels, its dictionaries, and each split as aligned streams of ids."""
 
+import dataclasses
 import functools
 import itertools
 import re
@@ -12,7 +13,8 @@ import numpy as np
 
 from unitjax.data.dictionary import EOS, SPECIALS, UNK, Dictionary, listed, report_unknown
 from unitjax.data.indexed import idx_path, open_indexed
-from unitjax.data.text import Shard, cached_text, refuse_stray_symbols
+from unitjax.data.text import Shard, cached_text
+from unitjax.data.unit_text import refuse_non_units
 from unitjax.errors import UserError
 
 Format = Literal["auto", "raw", "mmap", "lazy", "cached", "fasta", "huffman"]
@@ -20,6 +22,7 @@ Split = dict[str, list[Shard]]  # by channel
 
 _NOT_CHANNELS = {"bak", "bin", "csv", "fasta", "id", "ids", "idx", "json", "jsonl", "log", "names", "tsv", "txt"}
 _SAMPLE_TOKENS = 2**18
+_WIDEST_GAP = 10  # beside train.km, train.km3 is a shard, but train.km500 is another channel
 
 
 def dictionary_path(folder: Path, channel: str) -> Path:
@@ -36,7 +39,8 @@ def file_channels(folder: Path, split: str) -> list[str]:
         raise UserError(f"{folder} is not a folder.")
     pattern = re.compile(rf"{re.escape(split)}\.([\w-]+)(\.idx|\.fasta)?")
     names = {match[1] for path in folder.iterdir() if (match := pattern.fullmatch(path.name))} - _NOT_CHANNELS
-    names -= {f"{name}{shard}" for name in names if not name[-1].isdigit() for shard in range(1, len(names))}
+    numbers = range(1, len(names) + _WIDEST_GAP)
+    names -= {f"{name}{number}" for name in names if not name[-1].isdigit() for number in numbers}
     return sorted(names)
 
 
@@ -65,9 +69,12 @@ def open_split(
             names.append(f"{split}{number}.{channel}-None.{channel}")
             opened = (open_shard(folder / name, channel, form, read_text) for name in names)
             if shard := next(filter(None, opened), None):
-                found[channel] = shard
+                found[channel] = dataclasses.replace(shard, is_channel=True)
         if not found:
-            return shards if number else {}
+            if not number:
+                return {}
+            refuse_shard_gap(folder, split, channels, len(shards[channels[0]]))
+            return shards
         for channel in channels:
             if channel not in found:
                 present = next(iter(found.values())).origin
@@ -75,6 +82,27 @@ def open_split(
             _check_aligned(found[channels[0]], found[channel])
             shards[channel].append(found[channel])
     raise AssertionError("unreachable")
+
+
+def refuse_shard_gap(folder: Path, split: str, channels: Sequence[str], count: int) -> None:
+    """Refuses a numbered file of these channels, or languages, that is not among the split's first `count` shards.
+
+    It may follow a shard that was lost, or be another split, so neither reading it nor leaving it out is safe.
+    """
+    if split[-1:].isdigit():  # test10 is no shard of test1
+        return
+    stem, channel = re.escape(split), f"(?:{'|'.join(map(re.escape, channels))})"
+    after_split = rf"{stem}([0-9]+)(?:\.{channel}-(?:{channel}|None))?\.{channel}"
+    pattern = re.compile(rf"(?:{after_split}|{stem}\.({channel}([0-9]+)))(?:\.idx)?")
+    own_channels = {*channels, *file_channels(folder, split), *dictionary_channels(folder)}
+    read = set(map(str, range(1, count)))
+    for path in sorted(folder.iterdir()):
+        match = pattern.fullmatch(path.name)
+        if match and match[2] not in own_channels and (match[1] or match[3]) not in read:
+            raise UserError(
+                f"{path} would be left out, since there is no {split}{count}.{channels[0]}. Number the shards "
+                f"{split}, {split}1, {split}2 and so on without a gap, or rename this file if it is no shard."
+            )
 
 
 def open_shard(prefix: Path, channel: str, form: Format, read_text: Callable[[Path], Shard]) -> Shard | None:
@@ -126,8 +154,7 @@ def count_symbols(training: Iterable[Shard], held_out: Iterable[Shard] = ()) -> 
     counts: Counter[str] = Counter()
     for weight, shards in ((1, training), (0, held_out)):
         for shard in shards:
-            if shard.from_text:
-                refuse_stray_symbols(shard)
+            refuse_non_units(shard)
             counts.update({symbol: count * weight for symbol, count in shard.dictionary.rows})
     return counts
 
@@ -138,6 +165,7 @@ def all_shards(splits: Iterable[Split]) -> list[Shard]:
 
 def check_coverage(shard: Shard, dictionary: Dictionary, origin: str) -> None:
     """Refuses a dictionary that knows under half of a shard's tokens, and reports any that it lacks."""
+    refuse_non_units(shard, dictionary.ids)
     if shard.from_text:
         counts = np.array([0] * len(SPECIALS) + [count for _, count in shard.dictionary.rows])
     else:
