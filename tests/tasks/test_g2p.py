@@ -8,6 +8,8 @@ from tests.support import FIXTURES, read_json
 from unitjax import UserError, scoring
 from unitjax.data.g2p import CtcExamples, DataConfig, Graphemes, Phonemes, find_alphabets
 from unitjax.data.lexicon import read_entries
+from unitjax.models.numerics import Numerics
+from unitjax.tasks.g2p.task import GraphemeToPhoneme
 
 FOLDER = FIXTURES / "g2p"
 EXPECTED = read_json(FOLDER / "expected.json")
@@ -133,3 +135,41 @@ def test_a_spelling_is_the_same_with_spaces_around_it_or_its_accents_apart():
     graphemes = Graphemes(DataConfig(), "?f\u00e9")
     assert graphemes.encode(" Fe\u0301 ").tolist() == graphemes.encode("f\u00e9").tolist() == [1, 2]
     assert Graphemes(DataConfig(), "?fe\u0301").encode("f\u00e9").tolist() == [1, 2, 3]
+
+
+HAN, HAN_AS_JAMO = "\ud55c", "\u1112\u1161\u11ab"  # from the Unicode standard's arithmetic for Hangul
+
+
+def task_for(folder, spelling, forget=(), **settings):
+    (folder / "train.txt").write_text(f"{spelling}\th a n\n", encoding="utf-8")
+    config = unitjax.load_config("g2p", {"data": {"path": folder, "unk_token": None, **settings}})
+    assets = {name: value for name, value in find_alphabets(config.data).items() if name not in forget}
+    return GraphemeToPhoneme(config, assets, Numerics())
+
+
+@pytest.mark.parametrize("spelling", [HAN, HAN_AS_JAMO])
+def test_korean_is_learned_as_jamo_however_it_is_stored(tmp_path, spelling):
+    task = task_for(tmp_path, spelling)
+    assert task.assets["graphemes"] == list(HAN_AS_JAMO)
+    assert task.graphemes.encode(HAN).tolist() == task.graphemes.encode(HAN_AS_JAMO).tolist() == [0, 1, 2]
+    as_bytes = task_for(tmp_path, spelling, grapheme_tokenizer="byt5", unk_token=DataConfig.unk_token).graphemes
+    assert as_bytes.letters(HAN) == HAN_AS_JAMO
+
+
+@pytest.mark.parametrize("alphabet", [HAN, HAN_AS_JAMO])
+def test_a_given_alphabet_decides_the_form(tmp_path, alphabet):
+    (tmp_path / "letters").write_text("".join(f'"{letter}"\n' for letter in alphabet), encoding="utf-8")
+    graphemes = task_for(tmp_path, HAN, grapheme_vocab="letters").graphemes
+    assert graphemes.letters(HAN) == graphemes.letters(HAN_AS_JAMO) == alphabet
+
+
+@pytest.mark.parametrize("settings", [{}, {"grapheme_tokenizer": "byt5", "unk_token": DataConfig.unk_token}])
+def test_a_checkpoint_that_records_no_form_reads_composed_text(tmp_path, settings):
+    graphemes = task_for(tmp_path, "cafe", forget=["normal_form"], **settings).graphemes
+    assert graphemes.letters(f"cafe\u0301{HAN_AS_JAMO}") == f"caf\u00e9{HAN}"
+
+
+@pytest.mark.parametrize(("kind", "labels"), [("symbols", ["\u00e3"]), ("symbols", ["a\u0303"]), ("char", "a\u0303")])
+def test_a_phoneme_is_the_same_with_its_accent_apart(kind, labels):
+    phonemes = Phonemes({"phoneme_tokenizer": kind, "phonemes": labels})
+    assert phonemes.encode("\u00e3").tolist() == phonemes.encode("a\u0303").tolist() == list(range(len(labels)))

@@ -72,7 +72,7 @@ class DataConfig(ExampleConfig):
         return read_entries(path, self.grapheme_field, self.phoneme_field)
 
     def spelling(self, text: str) -> str:
-        """An accent may be stored within its letter or after it."""
+        """The one form of a text, whether its accents are stored within their letters or after them."""
         return unicodedata.normalize("NFC", text.lower() if self.do_lower else text).strip()
 
     def named_file(self, name: str) -> Path:
@@ -84,14 +84,25 @@ class DataConfig(ExampleConfig):
 def find_alphabets(data: DataConfig) -> dict[str, Any]:
     """What `Graphemes` and `Phonemes` need, as plain JSON."""
     entries, kind = data.entries(data.train_subset), data.phoneme_tokenizer
-    seen = {character for entry in entries for character in data.spelling(entry.graphemes)}
-    characters = _read_quoted(data.named_file(data.grapheme_vocab)) if data.grapheme_vocab else sorted(seen)
+    composed = "".join(data.spelling(entry.graphemes) for entry in entries)
+    # Parts are learned from more examples than wholes: Korean has 67 jamo, and thousands of syllables.
+    decomposed = unicodedata.normalize("NFD", composed)
+    characters, form = sorted(set(decomposed)), "NFD"
+    if data.grapheme_vocab:
+        characters = _read_quoted(data.named_file(data.grapheme_vocab))
+        drop_known = dict.fromkeys(map(ord, (x for x in characters if len(x) == 1)))
+        form = "NFD" if len(decomposed.translate(drop_known)) < len(composed.translate(drop_known)) else "NFC"
     if data.unk_token:
         characters = [data.unk_token, *(character for character in characters if character != data.unk_token)]
     words, groups = (sum(len(entry[field].split()) for entry in entries) for field in (1, 2))
     if kind == "auto":
         kind = "symbols" if groups > 1.5 * words else "char"
-    alphabets = {"graphemes": characters, "phoneme_tokenizer": kind, "single_words": words <= 1.01 * len(entries)}
+    alphabets = {
+        "graphemes": characters,
+        "normal_form": form,
+        "phoneme_tokenizer": kind,
+        "single_words": words <= 1.01 * len(entries),
+    }
     if kind == "sentencepiece":
         model = data.named_file(data.phoneme_vocab or "").read_bytes()
         return alphabets | {"sentencepiece": base64.b64encode(model).decode()}
@@ -113,16 +124,19 @@ def _read_quoted(path: Path) -> list[str]:
 
 
 class Graphemes:
-    def __init__(self, data: DataConfig, characters: Sequence[str]):
+    """Turns spellings into a model's input ids."""
+
+    def __init__(self, data: DataConfig, characters: Sequence[str], normal_form: Literal["NFC", "NFD"] | None = None):
+        """Where a checkpoint records no `normal_form`, it is composed, unless its alphabet has only bare accents."""
         self._data, self._ids = data, {character: index for index, character in enumerate(characters)}
         self.closing = int(data.grapheme_tokenizer == "byt5")  # an end symbol, which is read but gives no CTC frames
         self.size = 256 + _BYTE_OFFSET if self.closing else len(characters)
         composed = not all(unicodedata.is_normalized("NFD", character) for character in characters)
-        self._accents_apart = not (self.closing or composed) and any(map(unicodedata.combining, "".join(characters)))
+        accents_apart = not (self.closing or composed) and any(map(unicodedata.combining, "".join(characters)))
+        self._normal_form: Literal["NFC", "NFD"] = normal_form or ("NFD" if accents_apart else "NFC")
 
     def letters(self, text: str) -> str:
-        text = self._data.spelling(text)
-        return unicodedata.normalize("NFD", text) if self._accents_apart else text
+        return unicodedata.normalize(self._normal_form, self._data.spelling(text))
 
     def encode(self, text: str) -> np.ndarray:
         text = self.letters(text)
@@ -150,7 +164,7 @@ class Graphemes:
 
 
 class Phonemes:
-    """The CTC blank comes after the last label."""
+    """Turns pronunciations into a model's labels and back. The CTC blank comes after the last label."""
 
     def __init__(self, alphabets: dict[str, Any]):
         self.kind = alphabets["phoneme_tokenizer"]
@@ -164,7 +178,16 @@ class Phonemes:
     def encode(self, text: str) -> np.ndarray:
         if self._model:
             return np.array(self._model.encode(text), np.int32)
-        return np.array([self._ids.get(x, UNKNOWN_LABEL) for x in self.split(text)], np.int32)
+        return np.array([self._ids.get(x, UNKNOWN_LABEL) for x in self.split(self.respelled(text))], np.int32)
+
+    def respelled(self, text: str) -> str:
+        """A pronunciation with its accents composed or apart, wherever only that makes them the model's labels."""
+
+        def known_form(part: str) -> str:
+            forms = (part, unicodedata.normalize("NFC", part), unicodedata.normalize("NFD", part))
+            return next((form for form in forms if all(x in self._ids for x in self.split(form))), part)
+
+        return text if text.isascii() or self._model else " ".join(map(known_form, text.split(" ")))
 
     def split(self, text: str) -> Sequence[str]:
         return text if self.kind == "char" else text.split()

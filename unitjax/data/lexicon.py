@@ -1,8 +1,12 @@
-"""Spellings with their pronunciations: NeMo's JSON-lines manifests, and pronouncing dictionaries."""
+"""Spellings with their pronunciations: NeMo's JSON-lines manifests, and pronouncing dictionaries.
+
+A dictionary's line is a word, perhaps some probabilities, and one or more pronunciations. That covers the layouts of
+CMUdict, Kaldi, the Montreal Forced Aligner, WikiPron and ipa-dict.
+"""
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,17 +14,33 @@ from unitjax.data.records import is_record, read_records
 from unitjax.errors import UserError
 from unitjax.files import peek
 
-_ALTERNATIVE = re.compile(r"(?<=.)\([0-9]+\)$")
-_PROBABILITY = re.compile(r"[0-9]\.[0-9]+")
+_VARIANT_MARK = re.compile(r"(?<=.)\([0-9]+\)$")
+_NUMBER = re.compile(r"-?([0-9]+([.,][0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
+_FRACTION = re.compile(r"(?<!\S)-?[0-9]+(\.[0-9]+|(\.[0-9]+)?[eE]-[0-9]+)(?!\S)")
+_BETWEEN_PRONUNCIATIONS = re.compile(r"(?<=/)\s*[,;]\s*(?=/)|,\s+")
+_COMMA_LIST = re.compile(r"[^ /,]+(, ?[^ /,]+)+")
+_COMMENT, _COMMENT_LINE = re.compile(r"(^|\s)#\s.*"), re.compile(r"^\s*#\s.*")
 _HEADER = re.compile(r"(word|grapheme|spelling)s?\s+(phone|phoneme|pronunciation|ipa)s?", re.IGNORECASE)
 _QUOTED = re.compile(r'^"(.+)"$')
+_NOISE_PHONES = ("sil", "sp", "spn", "nsn")
 _FEWEST_TO_JUDGE = 100
 
 
 class Entry(NamedTuple):
+    """One pronunciation of a spelling, with its file and line for messages."""
+
     place: str
     graphemes: str
     phonemes: str
+
+
+class _Row(NamedTuple):
+    """A dictionary's line, divided after its word. The other columns are those that tabs divide."""
+
+    place: str
+    line: str
+    word: str
+    columns: list[str]
 
 
 def text_field(record: object, name: str, place: str) -> str:
@@ -31,34 +51,98 @@ def text_field(record: object, name: str, place: str) -> str:
 
 
 def read_entries(path: Path, grapheme_field: str = "text_graphemes", phoneme_field: str = "text") -> list[Entry]:
+    """Every pronunciation in a manifest or a dictionary, in the file's order."""
     first, lines = peek(path)
     if is_record(first):
         return [
             Entry(place, text_field(record, grapheme_field, place), text_field(record, phoneme_field, place).strip())
             for place, record in read_records(path, lines)
         ]
-    entries = list(_dictionary_entries(path, lines))
-    if not entries:
+    rows = _rows(dict(_entry_lines(path, lines)))
+    if not rows:
         raise UserError(f"{path} holds no pronunciations.")
+    phones = list(_without_probabilities(rows))
+    if sum(bool(_COMMA_LIST.fullmatch(" ".join(own))) for own in phones) > len(rows) / 2:
+        raise UserError(f"{rows[0].place}: put spaces between phones, not commas, or each pronunciation in /slashes/.")
+    entries = [entry for row, own in zip(rows, phones, strict=True) for entry in _entries(row, own)]
     _check_layout(entries)
     return entries
 
 
-def _dictionary_entries(path: Path, lines: Iterator[str]) -> Iterator[Entry]:
-    """A word, then a tab or spaces, then its phones. CMUdict's comments and (2) marks are dropped."""
+def _entry_lines(path: Path, lines: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """Each line's place and text, without CMUdict's comments or a header."""
     for number, line in enumerate(lines, 1):
-        place, tabbed = f"{path}, line {number}", "\t" in line.strip()
-        line = re.sub(r"^\s*#\s.*" if tabbed else r"(^|\s)#\s.*", "", line).strip()
-        if not line or line.startswith(";;;") or _HEADER.fullmatch(line.replace('"', "")):
-            continue
-        word, *rest = (_QUOTED.sub(r"\1", x.strip()) for x in line.split("\t")) if tabbed else line.split(None, 1)
-        columns = list(itertools.dropwhile(_PROBABILITY.fullmatch, filter(None, rest)))
-        phones = " ".join(itertools.dropwhile(_PROBABILITY.fullmatch, " ".join(columns).split()))
-        if not phones or is_record(line):
-            raise UserError(f"{place}: expected a word, a tab or spaces, and phones; found {line[:40]!r}.")
-        if len(columns) > 1 and (any(" " in column for column in columns) or columns[-1].isdecimal()):
-            raise UserError(f"{place}: after the phones comes {columns[-1][:20]!r}. Remove that column.")
-        yield Entry(place, _ALTERNATIVE.sub("", word), phones)
+        if "#" in line:  # after a tab it may be a phone
+            line = (_COMMENT_LINE if "\t" in line.strip() else _COMMENT).sub("", line)
+        line = line.strip()
+        if line and not line.startswith(";;;") and not _HEADER.fullmatch(line.replace('"', "")):
+            yield f"{path}, line {number}", line
+
+
+def _rows(lines: dict[str, str]) -> list[_Row]:
+    """A word ends at a tab, or at two spaces if most lines have such a gap, or else at the first space."""
+    wide = sum("\t" in line or "  " in line for line in lines.values()) > len(lines) / 2
+    rows = []
+    for place, line in lines.items():
+        if "\t" in line:
+            word, *columns = (_QUOTED.sub(r"\1", column.strip()) for column in line.split("\t"))
+        else:
+            word, *columns = line.split("  ", 1) if "  " in line else line.split(None, 1)
+            if " " in word and not wide:
+                raise UserError(
+                    f"{place}: two spaces follow {word[:40]!r}, unlike on other lines. "
+                    "If all that is the word, put a tab after it; if not, remove one space."
+                )
+        rows.append(_Row(place, line, word, [column for column in columns if column]))
+    if all(" " in row.word and _NUMBER.fullmatch(row.word.split()[-1]) for row in rows):
+        # Kaldi's scripts put the tab after the probability.
+        parts = ((row, *row.word.rsplit(None, 1)) for row in rows)
+        return [row._replace(word=word, columns=[number, *row.columns]) for row, word, number in parts]
+    return rows
+
+
+def _without_probabilities(rows: list[_Row]) -> Iterator[list[str]]:
+    """Each row's phones: what follows the numbers after its word.
+
+    Whole numbers are phones too in X-SAMPA, or as tones or codes. A file that has them where no probability can
+    stand loses only its fractions, and as many numbers as all of its lines start with.
+    """
+    fields = [" ".join(row.columns).split() for row in rows]
+    counts = [len(list(itertools.takewhile(_NUMBER.fullmatch, own))) for own in fields]
+    spelled = [(own, count) for own, count in zip(fields, counts, strict=True) if count < len(own)]
+    on_every_line = min((count for _, count in spelled), default=0)
+    numbered_phones = not spelled or any(
+        any(map(str.isdecimal, own[count:])) or (own[0].isdecimal() and own[0] not in ("0", "1"))
+        for own, count in spelled
+    )
+    for own, count in zip(fields, counts, strict=True):
+        while numbered_phones and count > on_every_line and own[count - 1].isdecimal():
+            count -= 1
+        yield own[count:]
+
+
+def _entries(row: _Row, phones: list[str]) -> Iterator[Entry]:
+    """A row's pronunciations, which may stand between slashes and have commas between them."""
+    if not phones or is_record(row.line):
+        raise UserError(
+            f"{row.place}: expected a word, a tab or spaces, and phones; found {row.line[:40]!r}. "
+            "If it is a title, remove it."
+        )
+    text, last = " ".join(phones), row.columns[-1]
+    over_columns = len(phones) > len(last.split())  # which is right only if a tab follows every phone
+    if over_columns and (last.isdecimal() or any(" " in column for column in row.columns)):
+        raise UserError(f"{row.place}: after the phones comes {last[:20]!r}. Remove that column.")
+    if fraction := _FRACTION.search(text):
+        raise UserError(f"{row.place}: {fraction[0]} is no phone. A probability stands before the phones.")
+    # A sentence's own commas are in its pronunciation too.
+    for each in [text] if "," in row.word and text[0] != "/" else _BETWEEN_PRONUNCIATIONS.split(text):
+        each = each.strip()
+        if each.startswith("/") and each != "/":
+            if not re.fullmatch("/[^/]*[^/ ][^/]*/", each):
+                raise UserError(f"{row.place}: expected /phones/, with commas between several; found {text[:40]!r}.")
+            each = each[1:-1].strip()
+        if each:
+            yield Entry(row.place, _VARIANT_MARK.sub("", row.word), each)
 
 
 def _check_layout(entries: list[Entry]) -> None:
@@ -74,7 +158,8 @@ def _check_layout(entries: list[Entry]) -> None:
 
 def _starts_with_title(entries: list[Entry]) -> bool:
     """No other word has the first one's phones, though there are many words or these read like words too."""
-    if not any(" " in entry.phonemes for entry in entries[1:10]) or entries[0].graphemes[0] in "<[!":
+    noise = entries[0].graphemes[0] in "<[{!" or entries[0].phonemes.lower() in _NOISE_PHONES
+    if noise or not any(" " in entry.phonemes for entry in entries[1:10]):
         return False
     own, others = entries[0].phonemes.split(), {phone for entry in entries[1:] for phone in entry.phonemes.split()}
     many = len(entries) > max(len(others), _FEWEST_TO_JUDGE)

@@ -71,7 +71,8 @@ class PhonemeModel(TrainedModel):
         found = self._pronounce([(entries[0].place, text) for text, entries in references.items()], settings)
 
         def rate(parts: Any) -> float:
-            choices = ([parts(entry.phonemes) for entry in entries] for entries in references.values())
+            respelled = self.task.phonemes.respelled
+            choices = ([parts(respelled(entry.phonemes)) for entry in entries] for entries in references.values())
             return scoring.error_rates((parts(best.phonemes) for best, *_ in found), choices)[0]
 
         if self.task.phonemes.kind == "symbols":

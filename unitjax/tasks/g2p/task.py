@@ -25,7 +25,8 @@ class GraphemeToPhoneme(RowTask):
 
     def __init__(self, config: Any, assets: Assets, numerics: Numerics):
         super().__init__(config, assets, numerics)
-        self.graphemes, self.phonemes = Graphemes(config.data, assets["graphemes"]), Phonemes(assets)
+        self.graphemes = Graphemes(config.data, assets["graphemes"], assets.get("normal_form"))
+        self.phonemes = Phonemes(assets)
         sizes = self.graphemes.size, self.phonemes.blank + 1
         self.blueprint = Blueprint(lambda rngs: CtcConformer(config.model, *sizes, numerics, rngs))
 

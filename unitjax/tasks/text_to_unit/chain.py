@@ -37,19 +37,20 @@ def text_to_units(
 
 
 class Chain:
+    """Turns sentences into lines of units. A phone that the model lacks matters only once a sentence needs it."""
+
     def __init__(self, model: Any, lexicon: PathLike | None, g2p: Any, options: ChainOptions):
         if not (lexicon or g2p):
             raise UserError("Give a lexicon, a g2p model or both.")
         self._model, self._g2p, self._options = _loaded(model, "text_to_unit"), g2p and _loaded(g2p, "g2p"), options
         self._prosody = {name: value for name, value in changed_values(options).items() if hasattr(Prosody, name)}
         entries = read_entries(Path(lexicon).expanduser()) if lexicon else []
-        self._lexicon = {_key(entry.graphemes): self._phones(entry.phonemes) for entry in reversed(entries)}
+        self._lexicon = {" ".join(_key(entry.graphemes).split()): entry for entry in reversed(entries)}
+        self._longest_phrase = max((key.count(" ") + 1 for key in self._lexicon), default=1)
 
         reader = self._model.reader(options)
-        hint = "" if options.strip_stress else " (strip_stress takes digits off)"
-        reader.phones.check({x for phones in self._lexicon.values() for x in phones.split()}, f"{lexicon}{hint}")
-        if self._g2p and self._g2p.task.phonemes.kind != "sentencepiece":  # pieces are checked once they are joined
-            reader.phones.check(self._phones(" ".join(self._g2p.task.phonemes.labels)).split(), f"The g2p model{hint}")
+        self._known, self._hint = reader.phones, "" if options.strip_stress else " (strip_stress takes digits off)"
+        self._refuse_other_phone_sets(lexicon)
         if options.sil_prob or options.surround:
             reader.phones.check([options.silence], "silence")
         if bool(reader.speakers or reader.speaker_width) != bool(options.speaker):
@@ -62,32 +63,64 @@ class Chain:
         options, skipped = self._options, 0
         for first, group in in_groups(sentences, _SENTENCES_AT_ONCE):
             words = list(map(self._words, group))
-            guessed = self._guess({word for own in words for word in own} - self._lexicon.keys())
+            distinct = {word for own in words for word in own}
+            listed = {word: self._phones(self._lexicon[word].phonemes) for word in distinct & self._lexicon.keys()}
+            found = listed | self._guess(distinct - listed.keys())
+            usable = {word: phones for word, phones in found.items() if phones and self._can_say(phones)}
             rows = {}
             for number, own in enumerate(words, first + 1):
-                phones = [self._lexicon.get(word) or guessed.get(word) for word in own]
-                if not all(phones) and not options.skip_unknown:
-                    word = next(word for word, found in zip(own, phones, strict=True) if not found)
-                    raise UserError(
-                        f"{origin} {number}: there is no pronunciation for {word[:40]!r}. "
-                        "Spell it out, add it to the lexicon, or set skip_unknown."
-                    )
-                skipped += not all(phones)
-                if phones and all(phones):
+                if lacking := next((word for word in own if word not in usable), None):
+                    if not options.skip_unknown:
+                        self._refuse_word(lacking, found.get(lacking, ""), f"{origin} {number}")
+                    skipped += 1
+                elif own:
+                    phones = [usable[word] for word in own]
                     rows[number] = self._row(phones, np.random.default_rng([options.seed, number]))
             spoken = dict(zip(rows, self._model.generate(list(rows.values()), **self._prosody), strict=True))
             yield from (spoken[first + n].unit if first + n in spoken else "" for n in range(1, len(group) + 1))
         if skipped:
-            log.warning("%d sentence(s) have a word with no pronunciation; their lines are empty.", skipped)
+            log.warning(
+                "%d sentence(s) have a word with no pronunciation in the model's phones; their lines are empty.",
+                skipped,
+            )
+
+    def _can_say(self, phones: str) -> bool:
+        return all(phone in self._known.ids for phone in phones.split())
+
+    def _refuse_other_phone_sets(self, lexicon: PathLike | None) -> None:
+        """Stops early if the model can say no word of the lexicon, or lacks most of the G2P model's phones."""
+        words = [entry for key, entry in self._lexicon.items() if key[:1].isalpha()]
+        if not any(self._can_say(self._phones(entry.phonemes)) for entry in words):
+            phones = self._phones(" ".join(entry.phonemes for entry in words))
+            self._known.check(phones.split(), f"{lexicon}{self._hint}")
+        if self._g2p and self._g2p.task.phonemes.kind != "sentencepiece":  # pieces are checked once they are joined
+            labels = self._phones(" ".join(self._g2p.task.phonemes.labels)).split()
+            if sum(map(self._can_say, labels)) < len(labels) / 2:
+                self._known.check(labels, f"The g2p model{self._hint}")
+
+    def _refuse_word(self, word: str, phones: str, place: str) -> None:
+        source = self._lexicon[word].place if word in self._lexicon else "the g2p model"
+        self._known.check(phones.split(), f"{place}: {word[:40]!r}, from {source}{self._hint},")
+        raise UserError(
+            f"{place}: there is no pronunciation for {word[:40]!r}. "
+            "Spell it out, add it to the lexicon, or set skip_unknown."
+        )
 
     def _words(self, sentence: str) -> list[str]:
-        """Punctuation goes, and compounds are split, unless the lexicon has the word as it is written."""
-        words: list[Any] = []
-        for token in _key(sentence).split():
-            marks = {x for x in token if unicodedata.category(x)[0] in "PC" and x not in _SPOKEN}
-            bare = token.strip("".join(marks))
-            known = next((form for form in (token, bare) if form in self._lexicon), None) if bare else None
-            words += [known] if known else bare.translate(dict.fromkeys(map(ord, marks - {"'"}), " ")).split()
+        """Punctuation goes, and compounds are split, unless the lexicon has the word or phrase as it is written."""
+        words: list[str] = []
+        tokens, start = _key(sentence).split(), 0
+        while start < len(tokens):
+            for end in range(min(start + self._longest_phrase, len(tokens)), start, -1):
+                written = " ".join(tokens[start:end])
+                marks = {x for x in written if unicodedata.category(x)[0] in "PC" and x not in _SPOKEN}
+                bare = written.strip("".join(marks))
+                if bare and (known := next((form for form in (written, bare) if form in self._lexicon), None)):
+                    words.append(known)
+                    break
+            else:
+                words += bare.translate(dict.fromkeys(map(ord, marks - {"'"}), " ")).split()
+            start = end
         return words
 
     def _guess(self, words: set[str]) -> dict[str, str]:
@@ -108,7 +141,7 @@ class Chain:
     def _phones(self, text: str) -> str:
         return re.sub(r"(?<=[^\s0-9])[0-9](?!\S)", "", text) if self._options.strip_stress else text
 
-    def _row(self, words: list[Any], random: np.random.Generator) -> dict[str, Any]:
+    def _row(self, words: list[str], random: np.random.Generator) -> dict[str, Any]:
         options = self._options
         pauses = [*(random.random(len(words) - 1) < options.sil_prob), options.surround]
         phones = [f"{word} {options.silence}" if pause else word for word, pause in zip(words, pauses, strict=True)]
