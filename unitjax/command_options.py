@@ -176,8 +176,8 @@ class UnitEvaluation:
 class CorpusOptions:
     speaker_files: Marks = ()
     """With a file for each speaker: what tells their names apart, such as _A,_B or agent/,caller/."""
-    valid_share: Rate = 0.05
-    """The share of recordings to hold out. Unless it is 0, at least one is."""
+    valid_share: Rate | None = None
+    """The share of recordings to hold out; by default as in the last run, or else 0.05. Unless 0, at least one is."""
     clusters: Annotated[Count, pydantic.Field(le=65535)] | None = None
     """How many units to fit; by default 500."""
     kmeans_frames: Count = 200_000

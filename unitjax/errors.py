@@ -11,6 +11,10 @@ class UserError(ValueError):
     """Bad input or settings. Commands print the message without a traceback."""
 
 
+class Unreadable(UserError):
+    """One recording's fault, which need not stop a command that has others to read."""
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
     """A sentence that proposes the known name nearest to a mistyped one."""
     by_lower_case = {candidate.lower(): candidate for candidate in known}

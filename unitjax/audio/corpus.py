@@ -4,9 +4,7 @@ import contextlib
 import dataclasses
 import hashlib
 import logging
-import os
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,19 +12,22 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from unitjax.audio.encoder import Encoder
+from unitjax.audio.splits import SPLITS, Splits, label, write_share
 from unitjax.command_options import CorpusOptions
 from unitjax.data.activity import levels, speaking
+from unitjax.data.audio import read_array
 from unitjax.data.lines import locate
-from unitjax.data.recordings import Recording, Unreadable, channel_names, find_recordings
+from unitjax.data.recordings import Recording, channel_names, find_recordings, read_each, survey
 from unitjax.data.units import CENTROIDS, FILE, Units
-from unitjax.errors import UserError, optional
-from unitjax.files import PathLike, read_lines
+from unitjax.errors import Unreadable, UserError, optional
+from unitjax.files import PathLike
 from unitjax.options import refuse_set
-from unitjax.outputs import locked, replacing
+from unitjax.outputs import locked, replacing, writing_folder
 
 log = logging.getLogger(__name__)
 
 _PARTS = ".encoded"  # each recording's result, so that a second run does only what is new
+_RECORD = f"{_PARTS}/splits.json"
 _FITTING = ("clusters", "kmeans_frames", "seed")
 _EXCERPT = 512  # frames: short, so that the sample for k-means comes from many places
 
@@ -46,25 +47,37 @@ def encode_corpus(encoder: Encoder, audio: PathLike, output: PathLike, **options
     """
     settings, folder = CorpusOptions(**options), Path(output).expanduser()
     recordings, skipped = find_recordings(Path(audio).expanduser(), settings.speaker_files), list[str]()
-    channels, seconds = _survey(recordings, skipped)
+    count, seconds = survey(recordings, skipped=skipped)
+    channels = channel_names(count)
+    if count == 1:
+        log.info("The recordings have one channel. If each speaker has a file, pair them as in --speaker-files=_A,_B.")
     with _owning(folder):
-        stored = Units.in_folder(folder)
-        _check_earlier_run(folder, stored, list(seconds), settings)
+        stored, earlier = Units.in_folder(folder), Splits.read(folder, folder / _RECORD)
+        share = earlier.choose_share(settings.valid_share)
+        own = _unrecorded_files(folder, channels) if earlier.share is None else []
+        _check_centroids(folder, stored, settings)
+        _refuse_dropping(folder, earlier, [recording.name for recording in seconds])
+        expected = _file_names(SPLITS if share else ["train"], channels)
+        with writing_folder(folder, "encode", expected=expected, own=own, keep_earlier=True):
+            pass  # a file that is in the way is refused now, and not after the work
+        if not (earlier.listed or own):  # for a run that resumes this one
+            write_share(folder / _RECORD, share)
         if not (stored.centroids or encoder.units.centroids):
             stored = _fit(encoder, seconds, len(channels), settings)
         elif not stored.centroids:
             refuse_set(settings, _FITTING, "is for fitting new centroids, and some are given")
         encoder.quantize_with(stored, folder)
         encoder.units.write(folder)
-        parts = _encode_new(encoder, seconds, folder / _PARTS, skipped)
-        if not parts:
-            raise UserError(f"No recording could be encoded. {skipped[0]}")
-        splits = _split(list(parts), settings.valid_share)
-        counts = _assemble(folder, splits, parts, channels, encoder.units.clusters or 0)
+        parts = _encode_new(encoder, seconds, count, folder / _PARTS, skipped)
+        _refuse_dropping(folder, earlier, parts)
+        splits = earlier.assign(list(parts), share)
+        with writing_folder(folder, "encode", own=own) as scratch:
+            counts = _assemble(scratch, splits, parts, channels, encoder.units.clusters or 0)
+        write_share(folder / _RECORD, share)
         silent = tuple(np.flatnonzero(counts[:, 0] > counts[:, 1]).tolist())
         encoder.units = dataclasses.replace(encoder.units, silent_units=silent)
         encoder.units.write(folder)
-    sizes = {name: len(own) for name, own in splits.items()}
+    sizes = {split: len(names) for split, names in splits.items()}
     return Encoded(folder, sizes, int(counts.sum()) // len(channels), encoder.units, skipped)
 
 
@@ -80,47 +93,30 @@ def _owning(folder: Path) -> Iterator[None]:
         yield
 
 
-def _check_earlier_run(folder: Path, stored: Units, recordings: Sequence[Recording], settings: CorpusOptions) -> None:
+def _file_names(splits: Sequence[str], channels: Sequence[str]) -> list[str]:
+    return [f"{split}.{suffix}" for split in splits for suffix in ("ids", *channels)]
+
+
+def _unrecorded_files(folder: Path, channels: Sequence[str]) -> list[str]:
+    """What an earlier run wrote, in a folder that has no record of it, as those of version 0.2 have none."""
+    splits = [split for split in SPLITS if (folder / f"{split}.ids").exists()] or list(SPLITS)
+    return [name for name in _file_names(splits, channels) if (folder / name).exists()]
+
+
+def _check_centroids(folder: Path, stored: Units, settings: CorpusOptions) -> None:
     if stored.centroids:
         if settings.clusters not in (None, stored.clusters):
             raise UserError(f"{folder} has {stored.clusters} clusters. For {settings.clusters}, choose another folder.")
         log.info("Keeping the centroids in %s. New ones need another folder.", folder)
-    listed = {line.rstrip("\n") for path in folder.glob("*.ids") for line in read_lines(path)}
-    if gone := listed - {_label(recording.name) for recording in recordings}:
+
+
+def _refuse_dropping(folder: Path, earlier: Splits, names: Collection[str]) -> None:
+    if gone := earlier.listed.keys() - set(map(label, names)):
         raise UserError(
             f"This would drop {len(gone)} recording(s) from {folder}, such as {min(gone)}. Put them all under one "
             f"input, with one number of channels, or choose another folder with --centroids={folder}. "
             "To drop them, delete the .ids files."
         )
-
-
-def _label(name: str) -> str:
-    return " ".join(name.splitlines()).encode(errors="backslashreplace").decode()
-
-
-def _skip(reason: object, skipped: list[str]) -> None:
-    log.warning("Left out: %s", reason)
-    skipped.append(str(reason))
-
-
-def _survey(recordings: Sequence[Recording], skipped: list[str]) -> tuple[list[str], dict[Recording, float]]:
-    """The channels that most have, and the length of each recording that has them."""
-    sizes = {}
-    for recording in tqdm(recordings, "Reading headers", unit="file", delay=2, disable=None, leave=False):
-        try:
-            sizes[recording] = recording.measure()
-        except Unreadable as error:
-            _skip(error, skipped)
-    if not sizes:
-        raise UserError(f"No recording can be read. {skipped[0]}")
-    tally = Counter(channels for channels, _ in sizes.values())
-    usual = max(tally, key=lambda channels: (tally[channels], channels))
-    for recording, (channels, _) in sizes.items():
-        if channels != usual:
-            _skip(f"{recording.paths[0]} has {channels} channel(s), and most recordings {usual}.", skipped)
-    if usual == 1:
-        log.info("The recordings have one channel. If each speaker has a file, pair them as in --speaker-files=_A,_B.")
-    return channel_names(usual), {each: seconds for each, (channels, seconds) in sizes.items() if channels == usual}
 
 
 def _fit(encoder: Encoder, seconds: dict[Recording, float], channels: int, settings: CorpusOptions) -> Units:
@@ -157,63 +153,74 @@ def _fit(encoder: Encoder, seconds: dict[Recording, float], channels: int, setti
     return Units.of_centroids(model.fit(sample[:count]).cluster_centers_, "The fitted model")
 
 
-def _encode_new(encoder: Encoder, seconds: dict[Recording, float], folder: Path, skipped: list[str]) -> dict[str, Path]:
+def _encode_new(
+    encoder: Encoder, seconds: dict[Recording, float], channels: int, folder: Path, skipped: list[str]
+) -> dict[str, Path]:
     """Each recording's file of units and speech activity [2, channel, frame], by its name."""
-    parts, new, units = {}, [], encoder.units
-    for recording in seconds:
-        stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in recording.paths]
-        key = ascii([recording.name, stamps, units.encoder_digest, units.window, units.centroids_digest])
-        parts[recording.name] = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.npy"
-        if not parts[recording.name].exists():
-            new.append(recording)
+    units = encoder.units
+    listing = tqdm(seconds, "Comparing with earlier runs", unit="file", delay=2, disable=None, leave=False)
+    parts = dict(read_each(listing, lambda recording: _find_part(recording, units, folder), skipped))
+    new = {recording for recording, path in parts.items() if not _is_whole(path, channels, units.clusters or 0)}
     log.info("Encoding %d of %d recordings", len(new), len(parts))
-    total = round(sum(map(seconds.__getitem__, new)))
-    with tqdm(total=total, unit="s", unit_scale=True, disable=None) as bar:
-        for recording in new:
+    total = round(sum(seconds[recording] for recording in new))
+
+    def encode(recording: Recording) -> Path:
+        if recording in new:
             pieces = []
-            try:
-                for found, samples in encoder.pieces(recording.blocks(encoder.rate), quantize=True):
-                    pieces.append((found, levels(samples, encoder.shape.hop)))
-                    bar.update(min(samples.shape[1] / encoder.rate, total - bar.n))
-                if not pieces:
-                    raise Unreadable(f"{recording.paths[0]} is shorter than one frame.")
-            except Unreadable as error:
-                _skip(error, skipped)
-                del parts[recording.name]
-                continue
+            for found, samples in encoder.pieces(recording.blocks(encoder.rate), quantize=True):
+                pieces.append((found, levels(samples, encoder.shape.hop)))
+                bar.update(min(samples.shape[1] / encoder.rate, total - bar.n))
+            if not pieces:
+                raise Unreadable(f"{recording.paths[0]} is shorter than one frame.")
             numbers, loudness = zip(*pieces, strict=True)
             both = np.array([np.concatenate(numbers, 1), speaking(loudness)], np.min_scalar_type(units.clusters or 0))
-            with replacing(parts[recording.name]) as scratch, scratch.open("wb") as file:
+            with replacing(parts[recording]) as scratch, scratch.open("wb") as file:
                 np.save(file, both)
-    return parts
+        return parts[recording]
+
+    with tqdm(total=total, unit="s", unit_scale=True, disable=None) as bar:
+        return {recording.name: path for recording, path in read_each(parts, encode, skipped)}
 
 
-def _split(names: Sequence[str], share: float) -> dict[str, list[str]]:
-    """By a hash of the name, so that a recording stays in its split as the corpus grows. Each split gets one."""
-    ranks = {name: int.from_bytes(hashlib.sha256(os.fsencode(name)).digest()[:6]) / 2**48 for name in names}
-    count = min(max(sum(rank < share for rank in ranks.values()), share > 0), len(names) - 1)
-    held_out = set(sorted(names, key=ranks.__getitem__)[:count])
-    return {"train": [x for x in names if x not in held_out], "valid": [x for x in names if x in held_out]}
+def _find_part(recording: Recording, units: Units, folder: Path) -> Path:
+    """Where a recording's result is kept. The name is a hash of all that decides it, the audio's bytes included."""
+
+    def named(audio: object) -> Path:
+        key = ascii([recording.name, audio, units.encoder_digest, units.window, units.centroids_digest])
+        return folder / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.npy"
+
+    part, files = named(recording.digests()), [(path.name, path.stat()) for path in recording.paths]
+    # Version 0.2 went by size and time, and misread MP3s. No program can set back the time of a file's last change.
+    old = named([(name, status.st_size, status.st_mtime_ns) for name, status in files])
+    if old.exists() and all(
+        status.st_ctime_ns < old.stat().st_mtime_ns and not name.lower().endswith(".mp3") for name, status in files
+    ):
+        old.replace(part)
+    return part
+
+
+def _is_whole(part: Path, channels: int, clusters: int) -> bool:
+    """Whether a result is there and undamaged. A crash or a copy may have cut it."""
+    try:
+        units, active = read_array(part, part)
+    except (OSError, TypeError, ValueError):
+        return False
+    return units.shape[:-1] == (channels,) and units.size > 0 and units.max() < clusters and active.max() <= 1
 
 
 def _assemble(
     folder: Path, splits: dict[str, list[str]], parts: dict[str, Path], channels: Sequence[str], clusters: int
 ) -> np.ndarray:
     """Writes the text files, and counts the frames of each unit: [unit, whether there was speech]."""
-    counts, written = np.zeros((clusters, 2), int), set()
-    with contextlib.ExitStack() as stack:
-        for split, names in splits.items():
-            paths = [folder / f"{split}.{suffix}" for suffix in ("ids", *channels) if names]
-            written.update(paths)
-            scratches = [stack.enter_context(replacing(path)) for path in paths]
-            files = [stack.enter_context(x.open("w", encoding="utf-8")) for x in scratches]
+    counts = np.zeros((clusters, 2), int)
+    for split, names in splits.items():
+        with contextlib.ExitStack() as stack:
+            paths = [folder / name for name in _file_names([split], channels) if names]
+            files = [stack.enter_context(path.open("w", encoding="utf-8")) for path in paths]
             for name in names:
                 units, active = np.load(parts[name])
                 np.add.at(counts, (units, active), 1)
-                lines = [_label(name), *(" ".join(map(str, row)) for row in units.tolist())]
+                lines = [label(name), *(" ".join(map(str, row)) for row in units.tolist())]
                 for file, line in zip(files, lines, strict=True):
                     file.write(line + "\n")
-    for split in splits:
-        for stale in {*folder.glob(f"{split}.unit[A-Z]"), *folder.glob(f"{split}.ids")} - written:
-            stale.unlink()
     return counts

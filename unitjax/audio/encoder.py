@@ -15,7 +15,7 @@ from unitjax.data.audio import Audio, as_floats, read_array
 from unitjax.data.collate import few_shapes, filled, overlapping, stack
 from unitjax.data.recordings import Recording, channel_names
 from unitjax.data.units import Units
-from unitjax.errors import UserError
+from unitjax.errors import Unreadable, UserError
 from unitjax.files import PathLike, in_groups
 from unitjax.interop import kmeans, wav2vec
 from unitjax.models.numerics import Numerics
@@ -121,7 +121,7 @@ class Encoder:
             blocks = iter([Audio(samples, rate).at(self.rate).T])
         needed = None if frames is None else frames // (self._window - 2 * self._margin) + 1
         if not (pieces := [piece for piece, _ in self.pieces(blocks, quantize=quantize, most=needed)]):
-            raise UserError(f"{name} is shorter than one frame.")
+            raise Unreadable(f"{name} is shorter than one frame.")
         return np.concatenate(pieces, 1)[:, :frames]
 
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from unitjax.data.recordings import Recording
 from unitjax.data.units import FRAME_RATE
+from unitjax.errors import Unreadable
 
 _ABOVE_NOISE, _BELOW_PEAK, _QUIETEST = 10, 30, -65  # decibels; the last against full scale
 _RATE = 16_000
@@ -27,4 +28,6 @@ def speaking(parts: Iterable[np.ndarray]) -> np.ndarray:
 def speaking_in(recording: Recording) -> np.ndarray:
     """At `FRAME_RATE`."""
     parts = [levels(block, round(_RATE / FRAME_RATE)) for block in recording.blocks(_RATE)]
-    return speaking(parts) if sum(part.size for part in parts) else np.zeros((recording.measure()[0], 0), bool)
+    if not sum(part.size for part in parts):
+        raise Unreadable(f"{recording.paths[0]} is shorter than one frame.")
+    return speaking(parts)

@@ -1,13 +1,16 @@
 """Audio and stored features, wherever a manifest says they are, and Kaldi's filterbanks."""
 
+import contextlib
 import io
 import re
 import tokenize
+import wave
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from unitjax.data.audio_file import RATES, NotAudio, open_audio
 from unitjax.errors import UserError, optional
 from unitjax.files import refuse_pointer
 
@@ -48,15 +51,35 @@ def read(location: str, root: Path, pcm_axes: int = 0) -> np.ndarray | Audio:
     if is_array:
         array = read_array(source, location, pcm_axes)
         return array[span[0] : sum(span)] if span else array
-    soundfile = optional("soundfile", "audio")
-    start, length = span or (0, -1)
-    try:
-        audio = Audio(*soundfile.read(source, length, start, dtype="float32", always_2d=True))
-    except (soundfile.SoundFileError, TypeError, ValueError, MemoryError):
-        raise UserError(f"{location} is neither audio nor a .npy array (a zip must be uncompressed).") from None
-    if len(audio.samples) < length - audio.rate // 20:  # segment lists often round the last end up
+    start, length = span or (0, None)
+    file, label = (path.open("rb"), path) if source is path else (source, location)
+    with file:
+        audio = _stored_samples(file, start, length) or _decoded(file, label, start, length)
+    if length and len(audio.samples) < length - audio.rate // 20:  # segment lists often round the last end up
         raise UserError(f"{location} reaches past the end of the recording. Its numbers count samples.")
     return audio
+
+
+def _stored_samples(file: BinaryIO, start: int, length: int | None) -> Audio | None:
+    """A whole 16-bit WAV file needs no decoder, which would take five times as long over a short clip."""
+    with contextlib.suppress(wave.Error, EOFError, RuntimeError), wave.open(file) as wav:
+        channels, width, rate, size = wav.getnchannels(), wav.getsampwidth(), wav.getframerate(), wav.getnframes()
+        is_whole = 0 < size * channels * width <= file.seek(0, io.SEEK_END)  # a pipe leaves a false size in the header
+        if width == 2 and is_whole and rate in RATES:
+            wav.setpos(start)
+            content = wav.readframes(size if length is None else min(length, size))
+            if len(content) % (channels * width) == 0:
+                return Audio(_scaled(np.frombuffer(content, np.int16).reshape(-1, channels), 2), rate)
+    return None
+
+
+def _decoded(file: BinaryIO, name: object, start: int, length: int | None) -> Audio:
+    try:
+        with open_audio(file, name) as source:
+            rate, step = source.recorded_rate, source.rate // source.recorded_rate
+            return Audio(Audio(source.read(start * step, length and length * step), source.rate).at(rate), rate)
+    except NotAudio:
+        raise UserError(f"{name} is neither audio nor a .npy array (a zip must be uncompressed).") from None
 
 
 def as_floats(values: Any, pcm_axes: int = 2) -> np.ndarray:

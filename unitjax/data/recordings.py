@@ -2,26 +2,31 @@
 
 import contextlib
 import dataclasses
+import hashlib
+import io
 import itertools
+import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+from tqdm.auto import tqdm
 
-from unitjax.errors import UserError, optional
+from unitjax.data.audio_file import open_audio
+from unitjax.errors import Unreadable, UserError, optional
 from unitjax.files import read_lines, refuse_pointer
 
-# soundfile cannot read the second group. They are listed so that they are reported, and not passed over.
-SUFFIXES = {".aif", ".aiff", ".au", ".caf", ".flac", ".mp3", ".nist", ".oga", ".ogg", ".opus", ".rf64", ".sph", ".w64"}
-SUFFIXES |= {".wav"} | {".aac", ".amr", ".m4a", ".mp4", ".webm", ".wma"}
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+SUFFIXES = {".aac", ".aif", ".aiff", ".amr", ".au", ".caf", ".flac", ".m4a", ".mp3", ".mp4", ".nist", ".oga", ".ogg"}
+SUFFIXES |= {".opus", ".rf64", ".sph", ".w64", ".wav", ".webm", ".wma"}
 MAX_CHANNELS = 26
 _BLOCK_SECONDS = 5
-
-
-class Unreadable(UserError):
-    """One recording's fault, which need not stop a corpus."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,12 +35,20 @@ class Recording:
     paths: tuple[Path, ...]  # one file, or one for each speaker
 
     def measure(self) -> tuple[int, float]:
-        """Its channels and seconds, from the headers."""
+        """Its channels and seconds, without decoding it."""
         sizes = []
         for path in self.paths:
-            with _opened(path) as file:
-                sizes.append((file.channels, file.frames / file.samplerate))
+            with _opened(path) as file, open_audio(file, path) as audio:
+                sizes.append((audio.channels, audio.seconds()))
         return sizes[0][0] if len(sizes) == 1 else len(sizes), max(seconds for _, seconds in sizes)
+
+    def digests(self) -> list[str]:
+        """A hash of each file's content."""
+        found = []
+        for path in self.paths:
+            with _opened(path) as file:
+                found.append(hashlib.file_digest(file, "sha256").hexdigest())
+        return found
 
     def blocks(self, rate: int, start: float = 0, seconds: float | None = None) -> Iterator[np.ndarray]:
         """Samples [channel, time] at `rate`. A speaker's own file is mixed down, and goes on as silence if it ends."""
@@ -81,6 +94,45 @@ def find_recordings(path: Path, speakers: Sequence[str] = ()) -> list[Recording]
     return [Recording(name, tuple(path for _, path in sorted(files.items()))) for name, files in found.items()]
 
 
+def read_each(
+    recordings: Collection[Recording], read: Callable[[Recording], T], skipped: list[str] | None = None
+) -> Iterator[tuple[Recording, T]]:
+    """Each recording with what `read` makes of it. This is how every command treats an `Unreadable` one.
+
+    It is named in the log and in `skipped`, and left out. If that leaves none, it is an error.
+    """
+    skipped, failures = [] if skipped is None else skipped, 0
+    for recording in recordings:
+        try:
+            result = read(recording)
+        except Unreadable as error:
+            if (failures := failures + 1) == len(recordings):
+                raise UserError(f"No recording can be used. {error}") from None
+            log.warning("Left out: %s", error)
+            skipped.append(str(error))
+        else:
+            yield recording, result
+
+
+def survey(
+    recordings: Sequence[Recording], channels: int | None = None, skipped: list[str] | None = None
+) -> tuple[int, dict[Recording, float]]:
+    """The number of channels, by default what most have, and the seconds of each recording that opens and has them."""
+    bar = tqdm(recordings, "Reading headers", unit="file", delay=2, disable=None, leave=False)
+    sizes = dict(read_each(bar, Recording.measure, skipped))
+    tally = Counter(count for count, _ in sizes.values())
+    wanted = channels or max(tally, key=lambda count: (tally[count], count))
+
+    def seconds(recording: Recording) -> float:
+        count, length = sizes[recording]
+        if count != wanted:
+            others = f"{wanted} are needed" if channels else f"most recordings {wanted}"
+            raise Unreadable(f"{recording.paths[0]} has {count} channel(s), and {others}.")
+        return length
+
+    return wanted, dict(read_each(sizes, seconds, skipped))
+
+
 def _audio_under(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
     """Links are followed, unless they lead back up. Hidden files are passed over."""
     if folder.resolve() not in above:
@@ -121,36 +173,28 @@ def _read_manifest(path: Path) -> tuple[Path, list[Path]]:
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    soundfile = optional("soundfile", "audio")
+def _opened(path: Path) -> Iterator[io.BufferedReader]:
     try:
-        refuse_pointer(path)
-        with soundfile.SoundFile(bytes(path)) as file:
-            if not 1000 <= file.samplerate <= 768_000:
-                raise UserError(f"{path} claims {file.samplerate} samples a second.")
+        try:
+            refuse_pointer(path)
+        except UserError as error:
+            raise Unreadable(str(error)) from None
+        with path.open("rb") as file:
             yield file
-    except UserError as error:
-        raise Unreadable(str(error)) from None
-    except (soundfile.SoundFileError, OSError) as error:
-        reason = getattr(error, "error_string", None) or getattr(error, "strerror", error)
-        raise Unreadable(f"{path} cannot be read: {str(reason).rstrip('.')}.") from None
+    except OSError as error:
+        raise Unreadable(f"{path} cannot be read: {error.strerror}.") from None
 
 
 def _blocks(path: Path, rate: int, start: float, seconds: float | None) -> Iterator[np.ndarray]:
     """Every block but the last has the same size, whatever the file's rate, so that two files stay aligned."""
     soxr = optional("soxr", "audio")
-    with _opened(path) as file:
-        own, size = file.samplerate, _BLOCK_SECONDS * rate
-        resampler = soxr.ResampleStream(own, rate, file.channels) if own != rate else None
-        if start:
-            file.seek(min(round(start * own), file.frames))
-        left = file.frames if seconds is None else round(seconds * own)
-        ready, last = np.zeros((0, file.channels), np.float32), False
-        while not last:
-            block = file.read(min(_BLOCK_SECONDS * own, left), dtype="float32", always_2d=True)
-            left, last = left - len(block), not len(block)
-            if not np.isfinite(block).all():
-                raise UserError(f"{path} holds samples that are not finite.")
+    with _opened(path) as file, open_audio(file, path) as audio:
+        own, size = audio.rate, _BLOCK_SECONDS * rate
+        resampler = soxr.ResampleStream(own, rate, audio.channels) if own != rate else None
+        ready = nothing = np.zeros((0, audio.channels), np.float32)
+        blocks = audio.blocks(round(start * own), None if seconds is None else round(seconds * own))
+        for block in itertools.chain(blocks, [nothing]):
+            last = block is nothing
             ready = np.concatenate([ready, resampler.resample_chunk(block, last) if resampler else block])
             while len(ready) >= size or (last and len(ready)):
                 yield ready[:size].T
