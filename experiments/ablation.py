@@ -58,8 +58,9 @@ def main(arguments):
         rows = []
         for outcome in outcomes:
             scores, options = outcome.validation, {"prompts": arguments.prompts, "frames": arguments.frames}
+            model = unitjax.load(outcome.workdir / "latest")  # the step that the scores are of
             turns = unitjax.compare_turns(
-                unitjax.load(outcome.workdir), silent_units=arguments.silent_units, temperatures=(1.0,), **options
+                model, silent_units=arguments.silent_units, temperatures=(1.0,), **options
             ).turns
             losses = [scores["edge_nll"], 100 * scores["edge_accuracy"], scores.get("duration_mae", np.nan)]
             rows.append(losses + seconds_a_minute(turns["T = 1"]))

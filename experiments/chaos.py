@@ -72,7 +72,7 @@ def fill_disk(process, small_disk):
 
 def record(workdir):
     lines = map(json.loads, (workdir / "metrics.jsonl").read_text().splitlines())
-    params = checkpoints.read(checkpoints.locate(workdir)).params
+    params = checkpoints.read(checkpoints.locate(workdir) / checkpoints.LATEST).params
     return [(line["step"], line.get("loss"), line.get("valid_loss")) for line in lines], {
         n: x.tobytes() for n, x in params.items()
     }

@@ -59,7 +59,9 @@ def losses(workdir):
 
 
 def weights(path):
-    return checkpoints.read(checkpoints.locate(path)).params
+    """Of one checkpoint, or of a run's latest."""
+    path = checkpoints.locate(path)
+    return checkpoints.read(path / "latest" if (path / "checkpoints").exists() else path).params
 
 
 def assert_same_weights(first, second, tolerance=0):

@@ -54,8 +54,9 @@ def parse() -> tuple[Any, str]:
 
 def main() -> int:
     arguments, workdir = parse()
-    leader = arguments.hosts.join(preemptible=True)
+    leader = arguments.hosts.join()
     from unitjax.tasks.registry import fit
+    from unitjax.training.checkpoints import LATEST
 
     outcome = fit(arguments.config, workdir)
     if outcome.stopped_by:
@@ -64,7 +65,12 @@ def main() -> int:
     if leader:
         if outcome.validation:
             print(f"Validation at step {outcome.step}: {json.dumps(outcome.validation, indent=2)}")
+        if outcome.best:
             print(f"Best checkpoint: {outcome.best}")
+            if outcome.best.name != str(outcome.step):
+                print(
+                    f"--checkpoint={workdir} reads that one, and --checkpoint={workdir}/{LATEST} step {outcome.step}."
+                )
         commands = COMMANDS[arguments.config.task]
         example = f"{workdir}/{commands.example}"
         if "://" in workdir:

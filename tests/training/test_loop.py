@@ -1,3 +1,5 @@
+import dataclasses
+import logging
 import shutil
 
 import jax
@@ -7,6 +9,7 @@ import pytest
 import unitjax
 from tests.support import DIALOGUE, assert_same_weights, losses, read_jsonl, tiny_config, weights, write_channels
 from unitjax import UserError
+from unitjax.data import pipeline
 from unitjax.tasks.registry import export, read_checkpoint
 from unitjax.training import loop
 from unitjax.training.config import OptimizerConfig
@@ -85,10 +88,74 @@ def test_a_non_finite_loss_stops_the_run_and_leaves_the_last_good_checkpoint(unb
     assert_same_weights(halfway, unbroken / "checkpoints/4")
 
 
-def test_the_best_checkpoint_is_kept_beside_the_latest_across_a_restart(halfway):
+def test_the_best_checkpoint_is_kept_across_a_restart_and_is_what_the_workdir_means(halfway, tmp_path, caplog):
     outcome = unitjax.fit(tiny_config({"optimizer.lr": 3, "train.max_update": 12}), halfway)
     assert sorted(path.name for path in (halfway / "checkpoints").iterdir()) == ["12", "4"]
-    assert outcome.best.name == "4"
+    logged = {x["step"]: x["valid_loss"] for x in read_jsonl(halfway / "metrics.jsonl") if "valid_loss" in x}
+    assert outcome.best.name == "4" and min(logged, key=logged.get) == 4
+    with caplog.at_level(logging.INFO, "unitjax"):
+        for path, step in [(halfway, 4), (halfway / "latest", 12), (halfway / "checkpoints/12", 12)]:
+            caplog.clear()
+            assert unitjax.load(path, precision="float32").evaluate()["loss"] == pytest.approx(logged[step], rel=1e-5)
+            assert f"Reading step {step} of {halfway}" in caplog.text
+    export(halfway, tmp_path / "shared")
+    assert_same_weights(tmp_path / "shared", halfway / "checkpoints/4")
+
+
+def test_a_run_deletes_nothing_that_it_did_not_write(unbroken, halfway, tmp_path):
+    steps = halfway / "checkpoints"
+    shutil.copytree(steps / "4", steps / "backup_99")
+    export(unbroken, tmp_path / "converted")
+    (tmp_path / "converted").rename(steps / "1")
+    (steps / "2").symlink_to(shutil.copytree(steps / "4", tmp_path / "linked"))
+    for name in ("3/model.pt", "4/notes.txt", "mine.orbax-checkpoint-tmp/notes.txt"):
+        (steps / name).parent.mkdir(exist_ok=True)
+        (steps / name).write_text("mine")
+    (steps / "8.orbax-checkpoint-tmp").rename(steps / "7.orbax-checkpoint-tmp")
+    before = {path for path in tmp_path.rglob("*") if "7.orbax" not in str(path)}
+    unitjax.fit(tiny_config(), halfway)
+    assert all(path.exists() for path in before) and not list(steps.glob("7*"))
+    assert read_checkpoint(halfway).origin == str(steps / "8")
+    assert_same_weights(halfway, unbroken)
+
+
+@pytest.mark.parametrize("error", [UserError("row 7 is broken"), OSError("row 7 is broken")])
+def test_a_batch_that_cannot_be_read_stops_the_run_only_after_a_save(unbroken, halfway, monkeypatch, error):
+    position = pipeline._position
+
+    def failing(sources, step):
+        if step == 6:
+            raise error
+        return position(sources, step)
+
+    with monkeypatch.context() as patch, pytest.raises(type(error), match="row 7 is broken"):
+        patch.setattr(pipeline, "_position", failing)
+        unitjax.fit(tiny_config(), halfway)
+    assert read_checkpoint(halfway / "latest").origin.endswith("/6")
+    unitjax.fit(tiny_config(), halfway)
+    assert losses(halfway) == losses(unbroken)
+    assert_same_weights(halfway, unbroken)
+
+
+def test_validation_data_that_cannot_be_read_stops_the_run_only_after_a_save(unbroken, halfway, monkeypatch):
+    class Lost:
+        def __init__(self, examples):
+            self.examples = examples
+
+        def read(self, indices, width, epoch):
+            if indices.max() >= 0:
+                raise UserError("valid is gone")
+            return self.examples.read(indices, width, epoch)
+
+    def fit_without_valid(job, *rest, fit=loop.fit):
+        source = pipeline.Source(Lost(job.validation.examples), job.validation.plan)
+        return fit(dataclasses.replace(job, validation=source), *rest)
+
+    monkeypatch.setattr(loop, "fit", fit_without_valid)
+    with pytest.raises(UserError, match="valid is gone"):
+        unitjax.fit(tiny_config(), halfway)
+    assert_same_weights(halfway, unbroken)
+    assert read_checkpoint(halfway).origin.endswith("/4")  # the best of those that were validated
 
 
 def test_an_over_long_validation_line_is_refused_before_the_first_update(tmp_path):

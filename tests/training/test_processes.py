@@ -142,6 +142,49 @@ def test_a_signal_to_one_process_saves_all_at_one_step(tmp_path, hosts, count, s
     assert [step for step, _ in losses(tmp_path)] == list(range(1, saved + 1))
 
 
+# A config is the one place where a test can run code inside a trainer. Host 1 meets the trouble, and host 0 does not.
+TROUBLED_CONFIG = """
+import signal, sys
+import unitjax
+from unitjax.data import pipeline
+from unitjax.training.checkpoints import Saver
+
+save, position = Saver.save, pipeline._position
+
+def signalled_save(saver, step, *rest):
+    if step == 10_004 and TROUBLE == "during":
+        signal.raise_signal(signal.SIGTERM)
+    save(saver, step, *rest)
+
+def troubled_position(sources, step):
+    if step == 10_006 and TROUBLE == "after":  # the second update after the save
+        signal.raise_signal(signal.SIGTERM)
+    if step == 10_006 and TROUBLE == "data":
+        raise unitjax.UserError("row 7 is broken")
+    return position(sources, step)
+
+if "--process-id=1" in sys.argv:
+    Saver.save, pipeline._position = signalled_save, troubled_position
+
+def get_config():
+    return unitjax.load_config("dgslm", {"data.data_buffer_size": 0})
+"""
+
+
+@pytest.mark.parametrize(
+    ("trouble", "status", "saved"), [("during", 143, 10_004), ("after", 143, 10_006), ("data", 1, 10_006)]
+)
+def test_a_signal_near_a_save_or_bad_data_stops_both_hosts_of_a_resumed_run(
+    alone, tmp_path, hosts, trouble, status, saved
+):
+    shutil.copytree(alone / "checkpoints/12", tmp_path / "run/checkpoints/10000")
+    (tmp_path / "config.py").write_text(f"TROUBLE = {trouble!r}\n{TROUBLED_CONFIG}")
+    flags = tiny_flags(tmp_path / "run", {"train.max_update": 10_020})[1:]
+    errors = [finish(process, status)[1] for process in hosts("train", f"--config={tmp_path / 'config.py'}", *flags)]
+    assert max(int(path.name) for path in (tmp_path / "run/checkpoints").iterdir()) == saved
+    assert ("Another host" in errors[0] and "row 7 is broken" in errors[1]) == (trouble == "data")
+
+
 @pytest.mark.parametrize("victim", [0, 1])
 def test_when_one_host_dies_the_other_exits_with_an_error(tmp_path, hosts, victim):
     processes = hosts("train", *tiny_flags(tmp_path, ENDLESS), "--heartbeat-timeout=10")

@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol
 
 import grain
@@ -96,6 +96,37 @@ def training_batches(
 def evaluation_batches(source: Source, layout: Layout, prefetch: int) -> Iterable[Arrays]:
     batches = grain.MapDataset.range(len(source.plan)).map(source.plan.batch)
     return _prefetched(batches.map(lambda batch: read_batch(source.examples, batch, layout)), prefetch)
+
+
+def reading_ahead(batches: Iterable[Arrays], report: Callable[[Exception], None]) -> Iterator[Arrays]:
+    """The batches up to one that cannot be read. Its error is reported before the batch ahead of it is given out.
+
+    That leaves several hosts an update's time to agree on stopping. An error in the first batch is raised.
+    """
+    iterator = iter(batches)
+    following = next(iterator, None)
+    while (batch := following) is not None:
+        try:
+            following = next(iterator, None)
+        except Exception as error:
+            report(error)
+            following = None
+        yield batch
+
+
+@dataclasses.dataclass(frozen=True)
+class ReportingExamples:
+    """Examples that report an error and give empty rows instead, so that this host keeps pace with the others."""
+
+    examples: Examples
+    report: Callable[[Exception], None]
+
+    def read(self, indices: np.ndarray, width: int, epoch: int) -> Arrays:
+        try:
+            return self.examples.read(indices, width, epoch)
+        except Exception as error:
+            self.report(error)
+            return self.examples.read(np.full_like(indices, -1), width, epoch)
 
 
 def _prefetched(dataset: grain.MapDataset, prefetch: int) -> Iterable[Arrays]:

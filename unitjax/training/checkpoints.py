@@ -2,7 +2,10 @@
 
 import contextlib
 import dataclasses
+import json
+import logging
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,9 +21,15 @@ from unitjax.files import PathLike
 from unitjax.models.parameters import Params
 from unitjax.training.step import State
 
+log = logging.getLogger(__name__)
+
 FORMAT_VERSION = 1
 FOLDER = "checkpoints"
+LATEST = "latest"  # RUN/latest names a run's latest step; there is no such file
 _METADATA = "_CHECKPOINT_METADATA"
+_STEP = re.compile(r"0|[1-9][0-9]*")
+_UNFINISHED = ".orbax-checkpoint-tmp"
+_PARTS = {_METADATA, "commit_success.txt", "metrics", "moments", "params"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,9 +51,69 @@ def is_remote(path: PathLike) -> bool:
 
 
 def saved_steps(run: epath.Path) -> list[epath.Path]:
-    """A run's whole checkpoints, oldest first."""
-    folder = run / FOLDER if (run / FOLDER).exists() else run
-    return [folder / str(step) for step in sorted(orbax.checkpoint.utils.checkpoint_steps(folder))]
+    """A run's whole checkpoints, oldest first. A folder with any name but a step's number is none of them."""
+    return _steps_in(run / FOLDER if (run / FOLDER).exists() else run)
+
+
+def _steps_in(folder: epath.Path) -> list[epath.Path]:
+    numbered = [path for path in folder.iterdir() if _STEP.fullmatch(path.name)] if folder.is_dir() else []
+    return sorted(filter(orbax.checkpoint.utils.is_checkpoint_finalized, numbered), key=lambda path: int(path.name))
+
+
+def best_step(steps: Sequence[epath.Path]) -> epath.Path | None:
+    """The checkpoint of lowest validation loss, the later of two equal ones, or None if none was validated."""
+    losses = {}
+    for step in reversed(steps):
+        with _explaining(f"Cannot read the validation loss of {step}"), contextlib.suppress(FileNotFoundError):
+            losses[step] = float(json.loads((step / "metrics/metrics").read_text())["loss"])
+    return min(losses, key=losses.__getitem__, default=None)
+
+
+def choose(path: epath.Path) -> epath.Path:
+    """The one checkpoint that a path means. A run means its best, or its latest if it never validated."""
+    wants_latest = _means_latest(path)
+    run = path.parent if wants_latest else path
+    if not run.exists():
+        raise UserError(f"{path} does not exist.")
+    if not wants_latest and (path / _METADATA).exists():
+        if _steps_in(path / FOLDER):
+            log.warning("Reading %s itself. For the run that was trained inside it, give %s.", path, path / FOLDER)
+        elif _STEP.fullmatch(path.name):
+            log.info("Reading step %s of %s.", path.name, path.parent)
+        return path
+    if not (steps := saved_steps(run)):
+        raise UserError(f"{run} holds no checkpoint. Give a run's folder, one checkpoint in it, or a .pt file.")
+    best = None if wants_latest else best_step(steps)
+    chosen = best or steps[-1]
+    aside = f" For step {steps[-1].name}, give {run / LATEST}." if chosen != steps[-1] else ""
+    log.info("Reading step %s of %s, its %s.%s", chosen.name, run, "best" if best else "latest", aside)
+    return chosen
+
+
+def _means_latest(path: epath.Path) -> bool:
+    return path.name == LATEST and not path.exists() and bool(saved_steps(path.parent))
+
+
+def check_apart(path: epath.Path) -> None:
+    """Refuses a place for a run or a checkpoint where it would hide other weights, or be deleted with them."""
+    for folder in (path, *([] if is_remote(path) else path.parents)):
+        if (folder / _METADATA).exists():
+            raise UserError(
+                f"{folder} is a checkpoint, and nothing is written into one. Choose another folder; "
+                "to train from its weights, name it in train.finetune_from_model."
+            )
+        if folder.name == FOLDER and any(map(saved_by_trainer, _steps_in(folder))):
+            raise UserError(f"{folder} is where the run in {folder.parent} keeps its steps. Choose another folder.")
+    if _means_latest(path):
+        raise UserError(f"{path} is the name of the latest step of {path.parent}. Choose another folder.")
+
+
+def saved_by_trainer(step: epath.Path) -> bool:
+    """Whether a checkpoint can be resumed, as a converted one or another program's cannot."""
+    try:
+        return "batches" in json.loads((step / _METADATA).read_text())["custom_metadata"]
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
 
 
 def read_manifest(path: epath.Path) -> dict[str, Any]:
@@ -58,13 +127,11 @@ def read_manifest(path: epath.Path) -> dict[str, Any]:
 
 
 def read(path: epath.Path) -> Checkpoint:
-    """One checkpoint, or the latest of a run."""
-    if not path.exists():
-        raise UserError(f"{path} does not exist.")
-    if not (path / _METADATA).exists():
-        if not (steps := saved_steps(path)):
-            raise UserError(f"{path} holds no checkpoint. Give a run's folder, one checkpoint in it, or a .pt file.")
-        path = steps[-1]
+    """The weights and the manifest of the checkpoint that a path means (see `choose`)."""
+    return _read_step(choose(path))
+
+
+def _read_step(path: epath.Path) -> Checkpoint:
     manifest = read_manifest(path)
     with _explaining(f"Cannot read the checkpoint {path}"):
         stored = ocp.metadata(path, checkpointable_name="params").metadata
@@ -78,6 +145,7 @@ def write(path: epath.Path, checkpoint: Checkpoint) -> None:
     """A checkpoint with no optimizer state."""
     if path.exists():
         raise UserError(f"{path} already exists.")
+    check_apart(path)
     manifest = {name: checkpoint.manifest[name] for name in ("task", "config", "assets")} | {"format": FORMAT_VERSION}
     with _explaining(f"Cannot write {path}"):
         ocp.save_checkpointables(path, {"params": checkpoint.params}, custom_metadata=manifest)
@@ -85,10 +153,10 @@ def write(path: epath.Path, checkpoint: Checkpoint) -> None:
 
 def average(paths: Sequence[epath.Path]) -> Checkpoint:
     """The mean of some checkpoints of one run."""
-    last = read(paths[-1])
+    last = _read_step(paths[-1])
     totals = {name: value.astype(np.float64) for name, value in last.params.items()}
     for path in paths[:-1]:
-        for name, value in read(path).params.items():
+        for name, value in _read_step(path).params.items():
             totals[name] += value
     return dataclasses.replace(last, params={name: (x / len(paths)).astype(np.float32) for name, x in totals.items()})
 
@@ -103,10 +171,13 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
         )
         self._failure = f"Cannot save a checkpoint in {run}; the earlier ones are intact"
         with _explaining(f"Cannot use the checkpoints in {run}"):
+            if jax.process_index() == 0:
+                _remove_unfinished(run / FOLDER)
             self._orbax = ocp.training.Checkpointer(
                 run / FOLDER,
-                preservation_policy=policies.AnyPreservationPolicy([policies.LatestN(keep), best]),
-                cleanup_tmp_directories=True,
+                preservation_policy=policies.AnyPreservationPolicy(
+                    [policies.LatestN(keep), best, _KeepWhatOthersWrote(run / FOLDER)]
+                ),
             )
 
     def save(self, step: int, state: State, manifest: dict[str, Any], loss: float | None) -> None:
@@ -129,13 +200,41 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
             if not self._orbax.is_saving_in_progress():
                 self._orbax.wait()
 
-    def best(self) -> epath.Path | None:
-        scored: list[Any] = [checkpoint for checkpoint in self._orbax.checkpoints if checkpoint.metrics]
-        return min(scored, key=lambda checkpoint: checkpoint.metrics["loss"]).path if scored else None
-
     def __exit__(self, *error: object) -> None:
         with _explaining(self._failure):
             self._orbax.close()
+
+
+@dataclasses.dataclass
+class _KeepWhatOthersWrote(ocp.training.preservation_policies.PreservationPolicy):
+    """Orbax takes every numbered folder for its own, and would delete it with all that it holds."""
+
+    folder: epath.Path
+
+    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
+        return [not _is_disposable(self.folder / str(checkpoint.step)) for checkpoint in checkpoints]
+
+
+def _is_disposable(step: epath.Path) -> bool:
+    """Whether a folder holds only a trainer's checkpoint, or what a kill left of one."""
+    if not is_remote(step) and Path(step).is_symlink():
+        return False
+    try:
+        names = {path.name.removesuffix(_UNFINISHED) for path in step.iterdir() if not path.name.startswith(".")}
+    except FileNotFoundError:  # still being written under another name, or just deleted by another host
+        return True
+    if names - _PARTS:
+        return False
+    whole = _METADATA in names and orbax.checkpoint.utils.is_checkpoint_finalized(step)
+    return not whole or saved_by_trainer(step)
+
+
+def _remove_unfinished(folder: epath.Path) -> None:
+    """Deletes the saves that a kill cut short. On an object store Orbax's own cleaning takes every other folder too."""
+    for path in list(folder.iterdir()) if folder.exists() else []:
+        numbered = _STEP.fullmatch(path.name.removesuffix(_UNFINISHED))
+        if numbered and orbax.checkpoint.utils.is_tmp_checkpoint(path) and _is_disposable(path):
+            path.rmtree()
 
 
 @contextlib.contextmanager

@@ -42,7 +42,7 @@ class TrainConfig:
     keep_interval_updates: Count = 1
     """How many of the latest checkpoints to keep, besides the best."""
     finetune_from_model: Folder = None
-    """Start from the weights of this run, checkpoint or fairseq .pt file."""
+    """Start from the weights of this run (its best step; RUN/latest for its latest), checkpoint or fairseq .pt file."""
     precision: Precision = "auto"
     """The type of matrix products' operands; auto is bfloat16 where that is faster."""
     attention_kernel: Kernel = "auto"

@@ -14,14 +14,22 @@ from etils import epath
 from tqdm.auto import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
-from unitjax.data.pipeline import Layout, Source, fingerprint, steps_in, training_batches
+from unitjax.data.pipeline import (
+    Layout,
+    ReportingExamples,
+    Source,
+    fingerprint,
+    reading_ahead,
+    steps_in,
+    training_batches,
+)
 from unitjax.models.parameters import Blueprint, Params
 from unitjax.runtime import pass_frames, release_free_memory
 from unitjax.sharding import device_mesh, local_positions, place
-from unitjax.training.checkpoints import Saver
+from unitjax.training.checkpoints import Saver, best_step, saved_steps
 from unitjax.training.config import OptimizerConfig, TrainConfig
 from unitjax.training.metrics import MetricsLog
-from unitjax.training.preemption import stop_requests
+from unitjax.training.preemption import StopRequests
 from unitjax.training.progress import Progress, check_finite
 from unitjax.training.run import Run
 from unitjax.training.step import Evaluator, Objective, State, abstract_state, compile_update, shardings, to_devices
@@ -60,7 +68,10 @@ class Outcome:
 
 
 def fit(job: Job, run: Run, config: TrainConfig, optimizer: OptimizerConfig) -> Outcome:
-    """Trains from the run's latest checkpoint, or from the start, to `max_update` or a request to stop."""
+    """Trains from the run's latest checkpoint, or from the start, to `max_update` or a request to stop.
+
+    Data that cannot be read stops it like a signal does: the step is saved, and only then is the error raised.
+    """
     started = time.monotonic() - (run.saved["seconds"] if run.saved else 0)
     manifest = job.manifest | {"batches": fingerprint(job.training)}
     run.check_batches(manifest)
@@ -71,12 +82,21 @@ def fit(job: Job, run: Run, config: TrainConfig, optimizer: OptimizerConfig) -> 
     evaluate, seed = Evaluator(job.objective, mesh, prefetch=job.prefetch), place(np.uint32(config.seed), mesh)
     layout = Layout(mesh.size, local_positions(mesh), config.update_freq, (pass_frames() or 0) * job.pass_scale)
     steps = range(run.step, max(last, run.step))
-    step, stop = run.step, None
+    step = run.step
     metrics: dict[str, Any] = {}
     compiled = set()
+    stops = StopRequests(mesh)
+
+    def validate(params: Params) -> dict[str, Any]:
+        if not job.validation:
+            return {}
+        source = Source(ReportingExamples(job.validation.examples, stops.note_data_error), job.validation.plan)
+        scores = evaluate(params, source, stops.poll)  # a preempted machine has no time to validate
+        stops.settle()
+        return {} if stops.data_error() else scores
 
     with contextlib.ExitStack() as stack:
-        stop_requested = stack.enter_context(stop_requests())
+        stack.enter_context(stops)
         saver = stack.enter_context(Saver(run.path, config.keep_interval_updates))
         state = saver.restore(run.step, abstract) if run.saved else _initial_state(job, abstract, config.seed)
         _announce(state, steps, mesh.size)
@@ -91,15 +111,17 @@ def fit(job: Job, run: Run, config: TrainConfig, optimizer: OptimizerConfig) -> 
         if leader:
             job.before_training()
 
-        for batch in training_batches(job.training, steps, layout, config.seed, job.prefetch):
+        batches = training_batches(job.training, steps, layout, config.seed, job.prefetch)
+        for batch in reading_ahead(batches, stops.note_data_error):
             step += 1
             if step == max(first_traced, steps.start + 1) <= last_traced:
                 profiler.enter_context(jax.profiler.trace(str(run.path / "tensorboard")))
+            stops.vote()
             state, stats = update(state, to_devices(batch, mesh), seed)
             if (shape := tuple(array.shape for array in batch.values())) not in compiled:
                 compiled.add(shape)
                 release_free_memory()
-            saving = stop_requested() is not None or step % config.save_interval_updates == 0 or step == steps.stop
+            saving = stops.agreed() or step % config.save_interval_updates == 0 or step == steps.stop
             progress.add(step, stats, line_due=saving or step % config.log_interval == 0)
             if step == last_traced:
                 jax.block_until_ready(state)
@@ -107,20 +129,22 @@ def fit(job: Job, run: Run, config: TrainConfig, optimizer: OptimizerConfig) -> 
             saver.raise_if_failed()
             if saving:
                 progress.catch_up()
-                # A preempted machine has no time to validate.
-                metrics = evaluate(state.params, job.validation, stop_requested) if job.validation else {}
+                metrics = validate(state.params)
                 if metrics:
                     check_finite(step, metrics["loss"], "validation loss")
                     progress.validation(metrics)
                 if record:
                     record.flush()
                 saver.save(step, state, manifest | {"seconds": progress.seconds}, metrics.get("loss"))
-                if stop := stop_requested():
+                if stops.settle():
                     break
-        if not steps and job.validation:
-            metrics = evaluate(state.params, job.validation, stop_requested)
-        best = saver.best()
-    return Outcome(run.path, step, metrics, best, stop if step < steps.stop else None)
+        if not steps:
+            metrics = validate(state.params)
+    if error := stops.data_error():
+        log.warning("Step %d is saved. Once the data can be read, the same command goes on from there.", step)
+        raise error
+    stopped_by = stops.stopping_signal() if step < steps.stop else None
+    return Outcome(run.path, step, metrics, best_step(saved_steps(run.path)), stopped_by)
 
 
 def _initial_state(job: Job, abstract: State, seed: int) -> State:

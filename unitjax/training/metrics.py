@@ -2,30 +2,77 @@
 
 import contextlib
 import json
+import re
 import time
 from pathlib import Path
 from typing import Any
 
 from etils import epath
 
+from unitjax.errors import UserError
 from unitjax.options import flatten
 from unitjax.outputs import replacing
 from unitjax.training.checkpoints import is_remote
 
+FILE = "metrics.jsonl"
 _FLUSH_SECONDS = 30
+# What tells a training line and a validation line from the lines of another program.
+_KINDS = (
+    {"step", "seconds", "loss", "grad_norm", "lr", "frames_per_second"},
+    {"step", "seconds", "valid_loss", "valid_frames"},
+)
+_OPENING = b'{"step": '
+# A power cut leaves NUL bytes for the blocks that were not written, and after them the end of a line or a whole one.
+_HOLE = re.compile(rb'\0{4,}(?:(?!\{"step": )[^\n\0]*)?')
+
+
+def check_replaceable(run: epath.Path) -> None:
+    """Refuses to start a new log over a file that no trainer wrote."""
+    if None in map(_step_of, _read_lines(run / FILE)):
+        raise UserError(
+            f"{run / FILE} has lines that unitjax did not write, and a new run would replace it. "
+            "Move the file, or choose another --workdir."
+        )
+
+
+def _read_lines(path: epath.Path) -> list[bytes]:
+    """The lines of a log, without what a crash left of unfinished ones."""
+    lines = []
+    for stretch in _HOLE.split(path.read_bytes()) if path.exists() else []:
+        *whole, last = (line.strip(b"\0") for line in stretch.split(b"\n"))
+        is_cut = _OPENING.startswith(last[: len(_OPENING)]) and _parse(last) is None
+        lines += whole if is_cut else [*whole, last]
+    return [line + b"\n" for line in lines if line.strip()]
+
+
+def _step_of(line: bytes) -> int | None:
+    """The step of a line that a trainer wrote, or None for any other."""
+    record = _parse(line)
+    ours = isinstance(record, dict) and any(keys <= record.keys() for keys in _KINDS)
+    return record["step"] if ours and isinstance(record["step"], int) else None
+
+
+def _parse(line: bytes) -> Any:
+    try:
+        return json.loads(line)
+    except (ValueError, RecursionError):
+        return None
 
 
 class MetricsLog(contextlib.AbstractContextManager["MetricsLog"]):
-    """Starts by dropping what a killed run wrote after its last checkpoint, so that each step stands once."""
+    """Writes a run's figures.
+
+    It starts by dropping what a killed run wrote after its last checkpoint, so that each step stands once.
+    Lines that someone else added stay.
+    """
 
     def __init__(self, run: epath.Path, step: int):
         # Slow to import. Its usual writer has a thread that dies on a full disk and leaves the caller waiting.
         from tensorboardX.event_file_writer import EventsWriter
         from tensorboardX.proto.event_pb2 import Event, SessionLog
 
-        self._path = run / "metrics.jsonl"
-        old = self._path.read_text(encoding="utf-8").splitlines(keepends=True) if self._path.exists() else []
-        self._lines = [line for line in old if line.endswith("}\n") and json.loads(line)["step"] <= step]
+        self._path = run / FILE
+        self._lines = [line for line in _read_lines(self._path) if (_step_of(line) or 0) <= step]
         self._rewrite()
         (run / "tensorboard").mkdir(exist_ok=True)
         self._board, self._event = EventsWriter(str(run / "tensorboard/events")), Event
@@ -34,13 +81,13 @@ class MetricsLog(contextlib.AbstractContextManager["MetricsLog"]):
         self._flushed = time.monotonic()
 
     def write(self, step: int, values: dict[str, Any]) -> None:
-        line = json.dumps({"step": step, **values}) + "\n"
+        line = json.dumps({"step": step, **values}).encode() + b"\n"
         scalars = [{"tag": name.replace(".", "/"), "simple_value": value} for name, value in flatten(values).items()]
         self._board.write_event(self._event(wall_time=time.time(), step=step, summary={"value": scalars}))
         if is_remote(self._path):
             self._lines.append(line)
         else:
-            with self._path.open("a") as file:
+            with self._path.open("ab") as file:
                 file.write(line)
         if time.monotonic() - self._flushed > _FLUSH_SECONDS:
             self.flush()
@@ -59,4 +106,4 @@ class MetricsLog(contextlib.AbstractContextManager["MetricsLog"]):
         # An object store cannot append or rename, but it replaces an object whole or not at all.
         whole = contextlib.nullcontext(self._path) if is_remote(self._path) else replacing(Path(self._path))
         with whole as path:
-            path.write_text("".join(self._lines), encoding="utf-8")
+            path.write_bytes(b"".join(self._lines))

@@ -17,7 +17,7 @@ from unitjax.files import PathLike
 from unitjax.options import flatten
 from unitjax.outputs import locked
 from unitjax.sharding import from_every_host
-from unitjax.training import checkpoints
+from unitjax.training import checkpoints, metrics
 
 log = logging.getLogger(__name__)
 
@@ -25,9 +25,17 @@ _LOCK = ".lock"
 
 
 class Run(contextlib.AbstractContextManager["Run"]):
+    """A workdir, held for one trainer. It is refused where training would replace or hide what others wrote."""
+
     def __init__(self, workdir: PathLike):
         self.path = checkpoints.locate(workdir)
         new = not self.path.exists()
+        if not new and not self.path.is_dir():
+            raise UserError(
+                f"{self.path} is a file, and a workdir is a folder. To train from a checkpoint's weights, "
+                "name it in train.finetune_from_model."
+            )
+        checkpoints.check_apart(self.path)
         self.path.mkdir(parents=True, exist_ok=True)
         with contextlib.ExitStack() as stack:
             if jax.process_index() == 0 and not checkpoints.is_remote(self.path):
@@ -35,13 +43,26 @@ class Run(contextlib.AbstractContextManager["Run"]):
                 if new:
                     stack.callback(self._remove_if_unused)
             self._check_shared()
-            steps = checkpoints.saved_steps(self.path / checkpoints.FOLDER)
-            self.step = int(steps[-1].name) if steps else 0
-            self.saved = checkpoints.read_manifest(steps[-1]) if steps else None
+            self.step, self.saved = self._latest_checkpoint()
+            if not self.saved:
+                metrics.check_replaceable(self.path)
             self._held = stack.pop_all()
 
     def __exit__(self, *error: object) -> None:
         self._held.close()
+
+    def _latest_checkpoint(self) -> tuple[int, dict[str, Any] | None]:
+        """The step to go on from, and its manifest."""
+        if not (steps := checkpoints.saved_steps(self.path)):
+            return 0, None
+        if steps[-1].parent == self.path:  # a run's steps were moved here, and new ones would hide them
+            if any(map(checkpoints.saved_by_trainer, steps)):
+                raise UserError(f"To resume the steps in {self.path}, move them into {self.path / checkpoints.FOLDER}.")
+            return 0, None
+        manifest = checkpoints.read_manifest(steps[-1])
+        if not checkpoints.saved_by_trainer(steps[-1]):
+            raise UserError(f"{steps[-1]} holds only weights, so no run can go on from it. Move it elsewhere.")
+        return int(steps[-1].name), manifest
 
     def _remove_if_unused(self) -> None:
         if self.path.exists() and [path.name for path in self.path.iterdir()] == [_LOCK]:
@@ -87,7 +108,7 @@ class Run(contextlib.AbstractContextManager["Run"]):
     def refuse(self, reason: str) -> None:
         raise UserError(
             f"Cannot resume {self.path}: {reason}. Undo the change, or start a new run with another --workdir "
-            "(train.finetune_from_model keeps the weights)."
+            f"(train.finetune_from_model={self.path / checkpoints.LATEST} keeps the weights)."
         )
 
 
