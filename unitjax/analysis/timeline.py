@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from unitjax.analysis.turns import EVENTS, activity, find_events, inside_ipus, rate_of, runs, silent_symbols
+from unitjax.data.channels import SideChannels
 from unitjax.data.recordings import channel_names
-from unitjax.data.records import UnitRecord, channel_rows, units_of
-from unitjax.data.units import Units
-from unitjax.errors import optional
+from unitjax.data.records import UnitRecord, channel_rows, speakers_of, units_of
+from unitjax.data.units import RECORD_KEY, Units
+from unitjax.errors import UserError, optional
 
 _LANE_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7")
 _EVENT_COLOURS = {"pause": "#dddddd", "gap": "#f7e58a", "overlap": "#b9e4c9"}
@@ -25,7 +26,13 @@ class Conversation(UnitRecord):
         self.prompt_frames = prompt_frames
 
     def _repr_png_(self) -> bytes | None:
-        return png(timeline(self)) if find_spec("matplotlib") else None
+        if not find_spec("matplotlib"):
+            return None
+        try:
+            return png(timeline(self))
+        except UserError:  # it is not known who the speakers are, and a notebook cannot ask, so it shows the units
+            raw = {key: value for key, value in self.items() if key != RECORD_KEY}
+            return png(timeline(raw, frame_rate=self.units.frame_rate, side_channels=()))
 
 
 def new_figure(width: float, height: float) -> Any:
@@ -42,18 +49,26 @@ def png(figure: Any) -> bytes:
     return buffer.getvalue()
 
 
-def timeline(dialogue: Any, silent_units: Iterable[int | str] | None = None, *, frame_rate: float | None = None) -> Any:
+def timeline(
+    dialogue: Any,
+    silent_units: Iterable[int | str] | None = None,
+    *,
+    frame_rate: float | None = None,
+    side_channels: SideChannels = None,
+) -> Any:
     """A Matplotlib figure of speech, pauses, gaps and overlaps or, if the silent units are unknown, of the units."""
     figure, rate = new_figure(11, 1.9), rate_of(dialogue, frame_rate)
     axes, prompt = figure.subplots(), getattr(dialogue, "prompt_frames", 0)
-    rows = channel_rows(dialogue, "The dialogue") if isinstance(dialogue, Mapping) else {}
+    rows, place = {}, "The dialogue"
+    if isinstance(dialogue, Mapping):
+        rows = channel_rows(dialogue, speakers_of(dialogue, place, side_channels), place)
     if rows and silent_units is None and units_of(dialogue).silent_units is None:
         codes = np.unique(np.array(list(rows.values())), return_inverse=True)[1].reshape(len(rows), -1)
         extent = (0, max(codes.shape[1], 1) / rate, len(rows) - 0.5, -0.5)
         axes.imshow(codes % 20, "tab20", aspect="auto", interpolation="nearest", extent=extent)
         _frame(axes, list(rows), codes.shape[1], prompt, rate)
     else:
-        active = activity(dialogue, silent_symbols(silent_units), "The dialogue")
+        active = activity(dialogue, silent_symbols(silent_units), place, side_channels)
         draw_lanes(axes, active, list(rows) or channel_names(len(active)), prompt, rate)
         add_legend(axes)
     axes.set_xlabel("Seconds")

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from unitjax.data.activity import speaking_in
+from unitjax.data.channels import SideChannels
 from unitjax.data.recordings import Recording
-from unitjax.data.records import channel_rows, units_of
+from unitjax.data.records import as_record, channel_rows, speakers_of, units_of
 from unitjax.data.units import FRAME_RATE
 from unitjax.errors import UserError
 
@@ -55,16 +56,24 @@ class TurnTaking:
 
 
 def turn_taking(
-    dialogues: Iterable[Any], silent_units: Iterable[int | str] | None = None, *, frame_rate: float | None = None
+    dialogues: Iterable[Any],
+    silent_units: Iterable[int | str] | None = None,
+    *,
+    frame_rate: float | None = None,
+    side_channels: SideChannels = None,
 ) -> TurnTaking:
-    """Counts the events in dialogues, which `activity` describes. The frame rate is by default theirs, or 50."""
+    """Counts the events in dialogues, which `activity` describes.
+
+    The silent units, the frame rate and the side channels, which are no speakers, are by default those that each
+    dialogue carries. One that states no frame rate has 50 frames a second.
+    """
     if isinstance(dialogues, Mapping | str | os.PathLike):
         raise UserError("Pass a list of dialogues, also for a single one.")
     silent, lengths, rates = silent_symbols(silent_units), [], set()
     durations: dict[str, list[np.ndarray]] = {name: [] for name in EVENTS}
     any_silence = False
     for number, dialogue in enumerate(dialogues, 1):
-        active = activity(dialogue, silent, f"Dialogue {number}")
+        active = activity(dialogue, silent, f"Dialogue {number}", side_channels)
         rates.add(rate := rate_of(dialogue, frame_rate))
         any_silence |= not active.all()
         lengths.append(active.shape[1])
@@ -75,7 +84,7 @@ def turn_taking(
     if silent and not any_silence:
         raise UserError(f"None of the silent units ({', '.join(silent)}) occurs.")
     if len(rates) > 1:
-        raise UserError("The dialogues differ in frame rate.")
+        raise UserError(f"The dialogues differ in frame rate: {' and '.join(f'{x:g}' for x in sorted(rates))} Hz.")
     events = {name: _summarize(sizes, np.array(lengths), rate) for name, sizes in durations.items()}
     return TurnTaking(**events, frames=sum(lengths), dialogues=len(lengths))
 
@@ -96,18 +105,23 @@ def rate_of(dialogue: Any, given: float | None) -> float:
     return given or units_of(dialogue).frame_rate or FRAME_RATE
 
 
-def activity(dialogue: Any, silent_units: Sequence[int | str] | None, place: str) -> np.ndarray:
-    """Who speaks [channel, frame], from an audio file, a dict of units, or an array of units or of booleans."""
+def activity(
+    dialogue: Any, silent_units: Sequence[int | str] | None, place: str, side_channels: SideChannels = None
+) -> np.ndarray:
+    """Who speaks [speaker, frame], from an audio file, a dict of units, or an array of units or of booleans."""
     if isinstance(dialogue, str | os.PathLike):
         dialogue = Recording("", (Path(dialogue).expanduser(),))
-    if isinstance(dialogue, Recording):
-        return speaking_in(dialogue)
-    if isinstance(dialogue, np.ndarray) and dialogue.dtype == bool and dialogue.ndim == 2:
-        return dialogue
-    if silent_units is None and (silent_units := units_of(dialogue).silent_units) is None:
+    decided = isinstance(dialogue, np.ndarray) and dialogue.dtype == bool and dialogue.ndim == 2
+    if decided or isinstance(dialogue, Recording):
+        if side_channels:
+            raise UserError(f"{place}: side_channels has no effect on audio or on booleans.")
+        return dialogue if decided else speaking_in(dialogue)
+    record = as_record(dialogue, place)
+    rows = channel_rows(record, speakers_of(record, place, side_channels), place)
+    if silent_units is None and (silent_units := units_of(record, place).silent_units) is None:
         raise UserError("It is not known which units are silence. Name them with silent_units, such as 0,1.")
     silent = set(map(str, silent_units))
-    return np.array([[symbol not in silent for symbol in row] for row in channel_rows(dialogue, place).values()], bool)
+    return np.array([[symbol not in silent for symbol in row] for row in rows.values()], bool)
 
 
 def runs(mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

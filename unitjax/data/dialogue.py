@@ -17,9 +17,11 @@ from unitjax.data.examples import local_folder
 from unitjax.data.simulator import simulated_corpus
 from unitjax.data.targets import run_targets
 from unitjax.errors import UserError
-from unitjax.options import BreakMode, Count, Folder, Natural, options
+from unitjax.options import BreakMode, Count, Folder, Natural, options, refuse_set
 
 log = logging.getLogger(__name__)
+
+_SCAN_FRAMES = 2**20
 
 
 @options
@@ -28,6 +30,8 @@ class DataConfig:
     """The data folder, or several with colons between them, used an epoch each. None is the simulated corpus."""
     channels: tuple[str, ...] | None = None
     """The channels to read; by default all in the folder."""
+    side_channels: tuple[str, ...] | None = None
+    """The channels that are no speakers, such as pitch; by default those that the folder's units.json names."""
     train_subset: str = "train"
     """The split to train on."""
     valid_subset: str | None = "valid"
@@ -52,6 +56,11 @@ class DataConfig:
     """Skip and count validation blocks over the position limit, instead of refusing them."""
     data_buffer_size: Natural = 4
     """Batches to read ahead."""
+
+    def refuse_unused(self) -> None:
+        """It is no part of construction, because checkpoints may record such values."""
+        if self.shorten_method == "none":
+            refuse_set(self, ["shorten_data_split_list"], "has no effect without a shorten_method")
 
     def folders(self) -> list[Path]:
         if self.path is None:
@@ -114,6 +123,17 @@ def new_dictionary(
         counts = corpus.count_symbols(without_dictionary(training), without_dictionary([held_out]))
         dictionaries.append(Dictionary.from_counts(counts))
     return Dictionary.union(dictionaries), " or ".join(map(str, given.values())) or "the dictionary"
+
+
+def occurring_symbols(corpora: Sequence[corpus.Corpus], channels: int, dictionary: Dictionary) -> list[list[str]]:
+    """For each channel, the units that it has in any of the corpora. This reads them whole."""
+    seen = np.zeros((channels, len(dictionary)), bool)
+    for frames in corpora:
+        total = int(frames.sizes.sum(dtype=np.int64))
+        for start in range(0, total, _SCAN_FRAMES):
+            (ids,) = frames.take(np.arange(start, min(start + _SCAN_FRAMES, total))[None])
+            np.put_along_axis(seen, ids, True, 1)
+    return [[dictionary.symbols[index] for index in np.flatnonzero(row & dictionary.units())] for row in seen]
 
 
 def check_lengths(blocks: Blocks, limit: int, name: str, *, skip: bool) -> None:

@@ -1,6 +1,7 @@
 """Dialogues as records, with a string of units for each channel, and as arrays of ids."""
 
 import ast
+import dataclasses
 import json
 import numbers
 import re
@@ -10,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from unitjax.data.channels import SideChannels, all_speakers, check_side_channels, named_as_speech, side_channels_among
 from unitjax.data.corpus import Corpus
 from unitjax.data.dictionary import SPECIALS, UNK, Dictionary
 from unitjax.data.recordings import channel_names
@@ -24,16 +26,21 @@ _LABELS = ("audio", "duration", "f0", "id", "name", "rank", "sample", "score", "
 
 
 class UnitRecord(dict[str, Any]):
-    """A plain dict that knows what its `units` are, and whether an encoder `heard` them."""
+    """A record with the identity of its `units` under one of its keys. It knows whether an encoder `heard` them."""
 
     def __init__(self, channels: Any = (), units: Units | None = None, *, heard: bool = False):
         super().__init__(channels)
-        self.units, self.heard = units or Units(), heard
+        self.update(units.record_entry() if units else {})
+        self.heard = heard
+
+    @property
+    def units(self) -> Units:
+        return units_of(self)
 
 
 def units_of(dialogue: Any, place: str = "The dialogue") -> Units:
     """The identity that a record carries."""
-    return dialogue.units if isinstance(dialogue, UnitRecord) else Units.of_record(dialogue, place)
+    return Units.of_record(dialogue, place)
 
 
 def read_records(path: Path, lines: Iterable[str] | None = None) -> Iterator[tuple[str, Record]]:
@@ -96,15 +103,16 @@ def channel_symbols(record: Record, channel: str, place: str) -> list[str]:
     return str(units).split()
 
 
-def unit_channels(record: Record, place: str) -> list[str]:
+def unit_channels(record: Record, place: str, side_channels: SideChannels = None) -> list[str]:
     """The speakers' keys, with no model to name them: those that start with "unit", or else all that hold a sequence.
 
-    Labels such as the id, and the side channels that the record declares, are left out.
+    Labels such as the id, and the side channels, by default those that the record declares, are left out.
     """
-    others = {RECORD_KEY, *_LABELS, *(units_of(record, place).side_channels or ())}
+    if side_channels is None:
+        side_channels = units_of(record, place).side_channels
+    others = {RECORD_KEY, *_LABELS, *(side_channels or ())}
     keys = [key for key in record if key not in others]
-    names = sorted(key for key in keys if str(key).lower().startswith("unit"))
-    if not (names := names or [key for key in keys if _is_sequence(record[key])]):
+    if not (names := named_as_speech(keys) or [key for key in keys if _is_sequence(record[key])]):
         raise UserError(f"{place}: there is no key such as unitA.")
     return names
 
@@ -124,9 +132,16 @@ def as_record(dialogue: Any, place: str) -> Record:
     return dict(zip(channel_names(len(dialogue)), dialogue, strict=True))
 
 
-def channel_rows(dialogue: Any, place: str) -> dict[str, list[str]]:
-    record = as_record(dialogue, place)
-    rows = {channel: channel_symbols(record, channel, place) for channel in unit_channels(record, place)}
+def speakers_of(record: Record, place: str, side_channels: SideChannels = None) -> list[str]:
+    """Like `unit_channels`, but it asks if a side channel may be among them."""
+    given = check_side_channels(side_channels, record, place)
+    if given is None:
+        given = side_channels_among(units_of(record, place).side_channels, record)
+    return all_speakers(unit_channels(record, place, given), given, place)
+
+
+def channel_rows(record: Record, channels: Iterable[str], place: str) -> dict[str, list[str]]:
+    rows = {channel: channel_symbols(record, channel, place) for channel in channels}
     _check_lengths(rows, place)
     return rows
 
@@ -159,6 +174,12 @@ class Codec:
         channels = {channel: self._encode_channel(record, channel, place, allow_free) for channel in self._ids}
         _check_lengths(channels, place, " <unk> marks a frame to generate.")
         return np.array(list(channels.values()), np.int32)
+
+    def units_after(self, prompt: Record) -> Units:
+        """The identity of a prompt's continuation: the model's, and what the prompt adds about the units themselves."""
+        if RECORD_KEY not in prompt:
+            return self.units
+        return dataclasses.replace(self.units.completed(units_of(prompt)), side_channels=self.units.side_channels)
 
     def decode(self, ids: np.ndarray) -> dict[str, str]:
         pairs = zip(self._dictionaries.items(), ids, strict=True)

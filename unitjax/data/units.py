@@ -67,6 +67,11 @@ class Units:
         return cls(**assets.get(ASSET, {}))
 
     @classmethod
+    def of_fairseq(cls, checkpoint: Path, data: Path | None) -> "Units":
+        """fairseq's files record nothing, so a units.json counts wherever their dictionaries are looked for."""
+        return cls.in_folder(checkpoint.parent).completed(cls.in_folder(data) if data else cls())
+
+    @classmethod
     def of_record(cls, record: Any, place: object = "The record") -> "Units":
         """The identity that `record_entry` put into a record. Nothing is known of any other record, or of an array."""
         values = record.get(RECORD_KEY) if isinstance(record, Mapping) else None
@@ -87,6 +92,12 @@ class Units:
         for (ours, first), (theirs, second) in itertools.combinations(known, 2):
             first.check(second, ours, theirs)
         return cls(**{name: value for _, units in reversed(known) for name, value in units.known().items()})
+
+    @classmethod
+    def for_training(cls, folders: Sequence[Path], inherited: Mapping[str, Any] | None, origin: object) -> "Units":
+        """What the data folders know, and the `inherited` assets of the weights so far. They must agree."""
+        known: list[tuple[object, Units]] = [(folder, cls.in_folder(folder)) for folder in folders]
+        return cls.agreed([*known, (origin, cls.of_assets(inherited or {}))])
 
     def assets(self) -> dict[str, Any]:
         return {ASSET: self.known()} if self.known() else {}

@@ -4,7 +4,8 @@ from typing import Annotated
 
 import pydantic
 
-from unitjax.options import Activation, Count, Depth, Positive, Rate, Weight, options
+from unitjax.errors import UserError
+from unitjax.options import Activation, Count, Depth, Positive, Rate, Weight, options, refuse_set
 
 
 @options
@@ -97,6 +98,19 @@ class LossConfig:
     def __post_init__(self) -> None:
         if not any(self.main_and_cross_weights) or not any(self.channel_weights or [1]):
             raise ValueError("main_and_cross_weights and channel_weights each need a weight above 0.")
+
+    def refuse_unused(self, channels: int) -> None:
+        """Refuses the options of targets that are off. It is no part of construction: checkpoints may record them."""
+        options_by_target = {
+            "next": ("next_unit_prediction", ["general_unit_loss_weight"]),
+            "edge": ("edge_unit_prediction", ["edge_unit_loss_weight"]),
+            "duration": ("duration_prediction", ["duration_loss_weight", "max_target_durations"]),
+        }
+        for target, (switch, names) in options_by_target.items():
+            if target not in self.target_weights:
+                refuse_set(self, names, f"has no effect while {switch} is off")
+        if channels == 1 and self.main_and_cross_weights[1]:
+            raise UserError("The second of main_and_cross_weights has no effect with one channel.")
 
     @property
     def target_weights(self) -> dict[str, float]:

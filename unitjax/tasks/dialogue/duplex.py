@@ -5,6 +5,7 @@ from typing import Any
 
 from unitjax.data.dictionary import SPECIALS, UNK
 from unitjax.data.records import Codec, UnitRecord, channel_symbols, units_of
+from unitjax.data.units import RECORD_KEY
 from unitjax.decode.stream import Stream
 from unitjax.errors import UserError, suggestion
 
@@ -14,7 +15,7 @@ class Duplex:
         self._stream, self._codec, self._channels = stream, codec, channels
         self.frames = 0  # so far
 
-    def step(self, given: Any = None, *, frames: int | None = None) -> dict[str, str]:
+    def step(self, given: Any = None, *, frames: int | None = None) -> UnitRecord:
         """Takes the next frames of any channels, and returns those frames of all of them.
 
         `given` is a dict by channel, or the first channel's unit or units. The model fills the other channels,
@@ -22,6 +23,7 @@ class Duplex:
         """
         record = given if isinstance(given, Mapping) else {} if given is None else {self._channels[0]: given}
         place = f"The chunk at frame {self.frames}"
+        units, record = units_of(record, place), {name: x for name, x in record.items() if name != RECORD_KEY}
         if others := [str(name) for name in record if name not in self._channels]:
             raise UserError(f"{place}: the model has no channel {others[0]}. {suggestion(others[0], self._channels)}")
         if frames is not None and (record or frames not in range(10**7)):
@@ -30,11 +32,11 @@ class Duplex:
         size = max(map(len, rows.values()), default=1 if frames is None else frames)
         whole = UnitRecord(
             {x: rows.get(x, [SPECIALS[UNK]] * size) for x in self._channels},
-            units_of(given),
+            units,
             heard=getattr(given, "heard", False),
         )
         filled = self._stream.push(self._codec.encode(whole, place, allow_free=True))
         self.frames += size
-        return self._codec.decode(filled)
+        return UnitRecord(self._codec.decode(filled), self._codec.units_after(whole))
 
     __call__ = step

@@ -5,18 +5,19 @@ import functools
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from unitjax import runtime
 from unitjax.analysis.timeline import Conversation
 from unitjax.command_options import DialogueGeneration
+from unitjax.data.channels import known_speakers
 from unitjax.data.collate import Window, padded_batches, windows
 from unitjax.data.corpus import Corpus
-from unitjax.data.dictionary import BOS, EOS, PAD, UNK
+from unitjax.data.dictionary import BOS, EOS, PAD, SPECIALS, UNK
 from unitjax.data.recordings import find_recordings, is_audio
-from unitjax.data.records import Codec, Record, UnitRecord, read_records
+from unitjax.data.records import Codec, Record, UnitRecord, read_records, unit_channels
 from unitjax.data.targets import run_targets
 from unitjax.data.units import Units
 from unitjax.decode.decoder import Decoder
@@ -42,10 +43,15 @@ _PASS_UNIT = 64
 
 @dataclasses.dataclass(frozen=True)
 class Hypothesis:
-    units: dict[str, str]
+    units: Conversation
     score: float
     frame_scores: dict[str, list[float]] = dataclasses.field(repr=False)
     """Each frame's log-probability, and last that of the end symbol."""
+
+
+class _Prompt(NamedTuple):
+    ids: np.ndarray  # [channel, time]
+    units: Units  # those of its continuations
 
 
 class DialogueModel:
@@ -58,13 +64,14 @@ class DialogueModel:
         self.config, self.channels, self.dictionaries = first.config, first.channels, first.dictionaries
         self.context = min(member.context for member in self._members)
         self.units = Units.agreed([(each.origin, own.units) for each, own in zip(checkpoints, members, strict=True)])
+        self.speakers = known_speakers(self.channels, self.units.side_channels) or self.channels
         self._origin, self._numerics = checkpoints[0].origin, numerics
         self.codec = Codec(first.dictionaries, self.units)
         self._mesh = device_mesh()
         self._params = place([for_inference(each.params, numerics.dtype) for each in checkpoints], self._mesh)
 
-        allowed = np.array([dictionary.units() for dictionary in first.dictionaries.values()])
-        allowed[:, first.predicted :] = False
+        allowed = np.all([member.own_symbols() for member in members], 0)
+        allowed[:, UNK] = ~allowed.any(1)  # a channel that output_dictionary_size left no symbol learned only this
         start = BOS if self.config.data.add_bos_token else EOS
         rules = Rules(allowed, start=start, end=EOS, delayed=self.config.loss.delayed_duration_target)
         slots = runtime.working_bytes() // sum(self._bytes_per_slot(member) for member in self._members)
@@ -79,17 +86,18 @@ class DialogueModel:
     def sample(self, prompts: Sequence[Record], **options: Any) -> list[Any]:
         """Each prompt with `frames` new frames: a dict of strings or, with `samples=N`, a list of N of them.
 
-        A `<unk>` in a prompt is a frame to fill. The options are those of `DecodeOptions`.
+        What is known of the units is under the key "about_units". A `<unk>` in a prompt is a frame to fill.
+        The options are those of `DecodeOptions`.
         """
         settings = DecodeOptions(**options)
         if settings.beam:
             raise UserError("beam applies only to beam_search. For several samples of a prompt, use samples.")
-        results = self._sample(self._encode(prompts, allow_free=True), settings)
+        results = self._sample(self._prompts(_numbered(prompts)), settings)
         return results if settings.samples else [only for (only,) in results]
 
     def beam_search(self, prompts: Sequence[Record], beam: int = 5, **options: Any) -> list[list[Hypothesis]]:
         """For each prompt, up to `beam` hypotheses, best first."""
-        return self._search(self._encode(prompts, allow_free=True), DecodeOptions(beam=beam, **options))
+        return self._search(self._prompts(_numbered(prompts)), DecodeOptions(beam=beam, **options))
 
     def stream(self, *, context: int | None = None, **options: Any) -> Duplex:
         """A live conversation. `context` is the most frames that it remembers; the options are `SamplingOptions`."""
@@ -119,14 +127,15 @@ class DialogueModel:
         encoder.units.check(self.units, "the encoder", self._origin)
         for recording in find_recordings(path, options.speaker_files):
             place, heard = str(recording.paths[0]), encoder.encode(recording.paths, frames=options.prompt_frames)
-            if len(heard) != len(self.channels):
-                raise UserError(f"{place} has {len(heard)} channel(s), and the model {len(self.channels)}.")
-            channels = dict(zip(self.channels, heard.values(), strict=True))
-            yield place, UnitRecord({"audio": recording.name} | channels, heard=True)
+            rows = [heard[name] for name in unit_channels(heard, place, ())]
+            if len(rows) != len(self.speakers):
+                raise UserError(f"{place} has {len(rows)} channel(s), and the model {len(self.speakers)} speaker(s).")
+            unheard = dict.fromkeys(self.channels, [SPECIALS[UNK]] * len(rows[0].split()))  # side channels are filled
+            channels = unheard | dict(zip(self.speakers, rows, strict=True))
+            yield place, UnitRecord({"audio": recording.name} | channels, heard.units, heard=True)
 
     def _continue(self, records: Sequence[tuple[str, Record]], options: DialogueGeneration) -> Iterator[Record]:
-        encoded, nbest = (self.codec.encode(record, place, allow_free=True) for place, record in records), options.nbest
-        prompts = [frames[:, : options.prompt_frames] for frames in encoded]
+        prompts, nbest = self._prompts(records, options.prompt_frames), options.nbest
         if options.beam:
             for (_, record), best in zip(records, self._search(prompts, options), strict=True):
                 for rank, hypothesis in enumerate(best[: nbest or 1]):
@@ -200,26 +209,34 @@ class DialogueModel:
 
     def _data(self, folder: Any, overrides: Mapping[str, Any]) -> Any:
         elsewhere: dict[str, Any] = {"path": str(folder), "dataset_impl": "auto"} if folder else {}
-        return dataclasses.replace(self.config.data, **{**elsewhere, **overrides})
+        config = dataclasses.replace(self.config.data, **{**elsewhere, **overrides})
+        if "shorten_data_split_list" in overrides:
+            config.refuse_unused()
+        return config
 
-    def _conversation(self, frames: np.ndarray, prompt: np.ndarray) -> Conversation:
-        return Conversation(self.codec.decode(frames), self.units, prompt.shape[1])
+    def _prompts(self, records: Sequence[tuple[str, Record]], frames: int | None = None) -> list[_Prompt]:
+        return [
+            _Prompt(self.codec.encode(record, place, allow_free=True)[:, :frames], self.codec.units_after(record))
+            for place, record in records
+        ]
 
-    def _sample(self, prompts: Sequence[np.ndarray], options: DecodeOptions) -> list[list[Conversation]]:
-        results = self.decoder.sample(self._weights(options), prompts, options)
+    def _conversation(self, frames: np.ndarray, prompt: _Prompt) -> Conversation:
+        return Conversation(self.codec.decode(frames), prompt.units, prompt.ids.shape[1])
+
+    def _sample(self, prompts: Sequence[_Prompt], options: DecodeOptions) -> list[list[Conversation]]:
+        results = self.decoder.sample(self._weights(options), [prompt.ids for prompt in prompts], options)
         return [
             [self._conversation(x, prompt) for x in samples] for prompt, samples in zip(prompts, results, strict=True)
         ]
 
-    def _search(self, prompts: Sequence[np.ndarray], options: DecodeOptions) -> list[list[Hypothesis]]:
+    def _search(self, prompts: Sequence[_Prompt], options: DecodeOptions) -> list[list[Hypothesis]]:
+        results = self.decoder.beam_search(self._weights(options), [prompt.ids for prompt in prompts], options)
         return [
             [
                 Hypothesis(self._conversation(frames, prompt), float(score), self._by_channel(frame_scores.tolist()))
                 for frames, frame_scores, score in zip(*beams, strict=True)
             ]
-            for prompt, beams in zip(
-                prompts, self.decoder.beam_search(self._weights(options), prompts, options), strict=True
-            )
+            for prompt, beams in zip(prompts, results, strict=True)
         ]
 
     def _weights(self, options: SamplingOptions) -> tuple[list[Params], np.ndarray]:
@@ -234,14 +251,11 @@ class DialogueModel:
             raise UserError(f"temperature needs one value, or one for each of {', '.join(self.channels)}.")
         return self._params, np.broadcast_to(np.float32(temperature), len(self.channels))
 
-    def _encode(self, records: Sequence[Record], *, allow_free: bool) -> list[np.ndarray]:
-        numbered = enumerate(as_list(records), 1)
-        return [self.codec.encode(each, f"Dialogue {number}", allow_free=allow_free) for number, each in numbered]
-
     def _in_windows(self, dialogues: Sequence[Record], compute: Any, read_last: bool = False) -> list[list[Any]]:
         """Runs whole passes, laid out as in training. Each dialogue gets (result, its new positions) by window."""
         loss, bos = self.config.loss, int(self.config.data.add_bos_token)
-        encoded, rows, owners = self._encode(dialogues, allow_free=False), [], []
+        encoded = [self.codec.encode(record, place, allow_free=False) for place, record in _numbered(dialogues)]
+        rows, owners = [], []
         for index, frames in enumerate(encoded):
             source = np.pad(frames, ((0, 0), (1, 0)), constant_values=EOS)
             target = np.pad(np.where(frames < self._task.predicted, frames, UNK), ((0, 0), (0, 1)), constant_values=PAD)
@@ -287,6 +301,10 @@ class DialogueModel:
 
     def _by_channel(self, values: Any) -> dict[str, Any]:
         return dict(zip(self.channels, values, strict=True))
+
+
+def _numbered(records: Sequence[Record]) -> list[tuple[str, Record]]:
+    return [(f"Dialogue {number}", record) for number, record in enumerate(as_list(records), 1)]
 
 
 def _check_compatible(members: Sequence["Dialogue"], checkpoints: Sequence[Checkpoint]) -> None:

@@ -1,17 +1,21 @@
 """Joins the dialogue data, model and loss for training. `model` has what users then load."""
 
+import dataclasses
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from unitjax.data import corpus
 from unitjax.data.blocks import Blocks
-from unitjax.data.dialogue import DataConfig, DialogueExamples, check_lengths, new_dictionary
+from unitjax.data.channels import check_side_channels, known_speakers, side_channels_among
+from unitjax.data.dialogue import DataConfig, DialogueExamples, check_lengths, new_dictionary, occurring_symbols
 from unitjax.data.pipeline import Source
 from unitjax.data.plan import BatchPlan
-from unitjax.data.records import Codec, opening_frames
+from unitjax.data.records import Codec, UnitRecord, opening_frames
 from unitjax.data.units import Units
 from unitjax.errors import UserError
 from unitjax.interop import speech_dlm
@@ -39,6 +43,8 @@ from unitjax.training.run import Run, as_json
 
 log = logging.getLogger(__name__)
 
+_SYMBOLS = "channel_symbols"  # the asset that lists what each channel had in training, if the dictionary has others too
+
 
 class Dialogue(Task):
     Config = Config
@@ -46,6 +52,7 @@ class Dialogue(Task):
     def __init__(self, config: Any, assets: Assets, numerics: Numerics):
         super().__init__(config, assets, numerics)
         self.channels, self.units = list(self.dictionaries), Units.of_assets(assets)
+        self.speakers = known_speakers(self.channels, self.units.side_channels)
         weights = config.loss.channel_weights
         if weights is not None and len(weights) != len(self.channels):
             raise UserError(f"loss.channel_weights needs one weight for each of {', '.join(self.channels)}.")
@@ -72,6 +79,9 @@ class Dialogue(Task):
     def for_training(cls, config: Any, numerics: Numerics, run: Run, parent: Checkpoint | None) -> Training:
         data, folders = config.data, config.data.folders()
         channels = data.find_channels(folders[0])
+        if not run.saved:  # a run that began with such options goes on with them
+            data.refuse_unused()
+            config.loss.refuse_unused(len(channels))
         training = [data.open(folder, data.train_subset, channels) for folder in folders]
         held_out = _open_validation(data, folders[0], channels)
         log.info("Channels: %s", ", ".join(channels))
@@ -82,20 +92,29 @@ class Dialogue(Task):
         else:
             dictionary, origin = new_dictionary(folders[0], channels, training, held_out)
             dictionaries = dict.fromkeys(channels, dictionary)
-        task = cls(config, dictionary_assets(dictionaries) | _units(folders, run, parent).assets(), numerics)
+        earlier = run.saved or (parent and parent.manifest)
+        inherited = earlier["assets"] if earlier else {}
+        units = _units(data, folders, channels, inherited, parent.origin if parent else f"the run in {run.path}")
+        corpora = [corpus.Corpus(split, dictionaries, origin) for split in training]
+        assets = dictionary_assets(dictionaries) | units.assets()
+        if run.saved and _SYMBOLS in inherited:
+            assets[_SYMBOLS] = inherited[_SYMBOLS]
+        elif set(known_speakers(channels, units.side_channels)) != _sharing_dictionary(channels, folders[0], inherited):
+            assets[_SYMBOLS] = _channel_symbols(corpora, dictionaries, inherited.get(_SYMBOLS, {}))
+        task = cls(config, assets, numerics)
 
         def source(frames: corpus.Corpus, split: str, max_tokens: int, skip: bool) -> Source:
             blocks = data.blocks(frames, split, config.train.seed, 0, task.context)
             return task.source(blocks, frames.name, max_tokens, task.context, skip=skip)
 
-        corpora = [corpus.Corpus(split, dictionaries, origin) for split in training]
         update_frames = data.max_tokens * config.train.update_freq
         sources = [source(frames, data.train_subset, update_frames, skip=True) for frames in corpora]
         validation, shown = None, corpora[0]
         if held_out and data.valid_subset:
             shown, budget = corpus.Corpus(held_out, dictionaries, origin), max(data.max_tokens, task.context)
             validation = source(shown, data.valid_subset, budget, data.skip_invalid_size_inputs_valid_test)
-        prompts = map(Codec(dictionaries).decode, opening_frames(shown, min(task.context // 2, 250)))
+        openings = map(Codec(dictionaries).decode, opening_frames(shown, min(task.context // 2, 250)))
+        prompts = (UnitRecord(opening, units) for opening in openings)
         return Training(task, sources, validation, "".join(json.dumps(prompt) + "\n" for prompt in prompts))
 
     @classmethod
@@ -108,7 +127,20 @@ class Dialogue(Task):
         dictionaries = speech_dlm.read_dictionaries(checkpoint, settings["data"]["channels"], data)
         config = cls.converted(checkpoint, settings)
         params = speech_dlm.read_params(checkpoint, tied=config.model.share_decoder_input_output_embed)
-        return Checkpoint(str(checkpoint.path), manifest(config, dictionary_assets(dictionaries)), params)
+        units = Units.of_fairseq(checkpoint.path, data)
+        units = dataclasses.replace(units, side_channels=side_channels_among(units.side_channels, dictionaries))
+        assets = dictionary_assets(dictionaries) | units.assets()
+        return Checkpoint(str(checkpoint.path), manifest(config, assets), params)
+
+    def own_symbols(self) -> np.ndarray:
+        """Which ids [channel, id] each channel may generate. Speakers share theirs."""
+        own = np.array([dictionary.units() for dictionary in self.dictionaries.values()])
+        own[:, self.predicted :] = False
+        if seen := self.assets.get(_SYMBOLS):
+            for row, (channel, dictionary) in zip(own, self.dictionaries.items(), strict=True):
+                sharing = self.speakers if channel in self.speakers else [channel]
+                row &= np.isin(dictionary.symbols, [symbol for name in sharing for symbol in seen[name]])
+        return own
 
     def sums(self, params: Params, batch: Any, noise: Noise | None) -> Stats:
         model = self.blueprint.bind(params)
@@ -137,12 +169,28 @@ def _inherited_dictionaries(channels: list[str], run: Run, parent: Checkpoint | 
     return dict.fromkeys(channels, first), f"the dictionary of {parent.origin}"
 
 
-def _units(folders: Sequence[Path], run: Run, parent: Checkpoint | None) -> Units:
-    """What the folders and the weights so far know of the units, which must agree."""
-    known: list[tuple[object, Units]] = [(folder, Units.in_folder(folder)) for folder in folders]
-    if earlier := run.saved or (parent and parent.manifest):
-        known.append((parent.origin if parent else f"the run in {run.path}", Units.of_assets(earlier["assets"])))
-    return Units.agreed(known)
+def _units(data: DataConfig, folders: Sequence[Path], channels: list[str], inherited: Assets, origin: str) -> Units:
+    """What the folders and the weights so far know of the units, with the config's side channels if it names any."""
+    if sorted(inherited.get("dictionaries", ())) != channels:  # a parent's side channels say nothing of other channels
+        inherited = dataclasses.replace(Units.of_assets(inherited), side_channels=None).assets()
+    units = Units.for_training(folders, inherited, origin)
+    side = check_side_channels(data.side_channels, channels, folders[0])
+    if side is None:
+        side = side_channels_among(units.side_channels, channels)
+    return dataclasses.replace(units, side_channels=side)
+
+
+def _sharing_dictionary(channels: list[str], folder: Path, inherited: Assets) -> set[str]:
+    """The channels whose symbols may be in the dictionary: also the parent's, and the folder's that are not read."""
+    return {*channels, *corpus.dictionary_channels(folder), *inherited.get(_SYMBOLS, ())}
+
+
+def _channel_symbols(
+    corpora: Sequence[corpus.Corpus], dictionaries: Dictionaries, parents: Mapping[str, list[str]]
+) -> dict[str, list[str]]:
+    """The symbols that each channel has in the training data, or had in that of the parent."""
+    found = occurring_symbols(corpora, len(dictionaries), next(iter(dictionaries.values())))
+    return {name: sorted({*own, *parents.get(name, ())}) for name, own in zip(dictionaries, found, strict=True)}
 
 
 def _open_validation(data: DataConfig, folder: Path, channels: Sequence[str]) -> corpus.Split:

@@ -1,5 +1,6 @@
 """Turn-taking reports: of real dialogues, and of a model's continuations beside them."""
 
+import dataclasses
 import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -8,15 +9,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from unitjax.analysis.report import Report
-from unitjax.analysis.turns import activity, silent_symbols, turn_taking
+from unitjax.analysis.turns import activity, rate_of, silent_symbols, turn_taking
 from unitjax.command_options import Continuations
 from unitjax.data import corpus
 from unitjax.data.activity import speaking_in
+from unitjax.data.channels import SideChannels, all_speakers, check_side_channels, side_channels_among
 from unitjax.data.dialogue import DataConfig
 from unitjax.data.dictionary import Dictionary
 from unitjax.data.lines import locate
 from unitjax.data.recordings import channel_names, find_recordings, is_audio
-from unitjax.data.records import UnitRecord, channel_rows, read_records
+from unitjax.data.records import UnitRecord, channel_rows, read_records, speakers_of, units_of, with_folder_units
 from unitjax.data.units import FRAME_RATE, Units
 from unitjax.errors import UserError
 from unitjax.files import PathLike
@@ -30,31 +32,54 @@ Silent = Sequence[int | str] | None
 
 
 def describe_turns(
-    path: Path, split: str = "valid", silent_units: Silent = None, speakers: Sequence[str] = ()
+    path: Path,
+    split: str = "valid",
+    silent_units: Silent = None,
+    speakers: Sequence[str] = (),
+    side_channels: SideChannels = None,
 ) -> Report:
-    """Of a split in a folder of units, of a file of records, or of recordings."""
+    """Of a split in a folder of units, of a file of records, or of recordings. Side channels are not counted."""
     if path.is_dir() and (channels := _channels(path, split)):
-        units, shards = Units.in_folder(path), DataConfig().open(path, split, channels)
+        units = Units.in_folder(path)
+        channels = _speakers(channels, side_channels, units.side_channels, path)
+        rate, shards = units.frame_rate or FRAME_RATE, DataConfig().open(path, split, channels)
         dictionary = Dictionary.union([shard.dictionary for shard in corpus.all_shards([shards])])
         frames = corpus.Corpus(shards, dict.fromkeys(channels, dictionary), "its dictionary")
         speech = ~np.isin(dictionary.symbols, _silent(silent_units, units, [dictionary]))
         dialogues: list[Any] = [speech[frames.line(index)] for index in range(len(frames.sizes))]
         unused: dict[str, Any] = {"speaker_files": speakers}
     elif path.exists() and not (path.is_dir() or is_audio(path) or path.suffix.lower() == ".tsv"):
-        units = Units.in_folder(path.parent)
-        dialogues = [UnitRecord(channel_rows(record, place), units) for place, record in read_records(path)]
-        channels = list(dialogues[0]) if dialogues else []
+        dialogues, channels, rate = _from_records(path, side_channels)
         unused = {"speaker_files": speakers, "split": split != "valid"}
     else:
-        units, dialogues = Units(), [speaking_in(recording) for recording in find_recordings(path, speakers)]
+        rate, dialogues = FRAME_RATE, [speaking_in(recording) for recording in find_recordings(path, speakers)]
         channels, unused = channel_names(len(dialogues[0])), {"silent_units": silent_units, "split": split != "valid"}
+        unused["side_channels"] = side_channels
     if names := [name for name, given in unused.items() if given]:
         raise UserError(f"{names[0]} has no effect on what {path} holds.")
     if len(channels) == 1:
         log.warning("There is one channel, so there can be no gaps or overlaps. --speaker-files pairs audio files.")
-    rate, silent = units.frame_rate or FRAME_RATE, silent_symbols(silent_units)
+    silent = silent_symbols(silent_units)
     turns = turn_taking(dialogues, silent, frame_rate=rate)
     return Report({"real": turns}, {"real": activity(dialogues[0], silent, "")}, channels, rate)
+
+
+def _from_records(path: Path, side_channels: SideChannels) -> tuple[list[Any], list[str], float]:
+    """Each record with its speakers alone, the first one's speakers, and the frame rate of all."""
+    dialogues: list[Any] = []
+    for place, record in with_folder_units(read_records(path), path):
+        units = dataclasses.replace(units_of(record), side_channels=())
+        dialogues.append(UnitRecord(channel_rows(record, speakers_of(record, place, side_channels), place), units))
+        if (rate := rate_of(record, None)) != (first := rate_of(dialogues[0], None)):
+            raise UserError(f"{place}: the frame rate is {rate:g} Hz, and that of the lines before it {first:g} Hz.")
+    if not dialogues:
+        raise UserError(f"{path} has no records.")
+    return dialogues, speakers_of(dialogues[0], ""), rate
+
+
+def _speakers(channels: Sequence[str], given: SideChannels, stored: SideChannels, origin: object) -> list[str]:
+    side = side_channels_among(stored, channels) if given is None else check_side_channels(given, channels, origin)
+    return all_speakers(channels, side, origin)
 
 
 def _channels(folder: Path, split: str) -> list[str]:
@@ -69,6 +94,7 @@ def compare_turns(
     split: str = "valid",
     *,
     silent_units: Silent = None,
+    side_channels: SideChannels = None,
     **options: Any,
 ) -> Report:
     """Continues excerpts of a split, by default of the data trained on. The options are those of `Continuations`.
@@ -77,6 +103,8 @@ def compare_turns(
     """
     settings = Continuations(**options)
     frames, units = model.open_split(data, split)
+    stored = units.side_channels if model.units.side_channels is None else model.units.side_channels
+    speakers = _speakers(model.channels, side_channels, stored, "The model")
     silent, rate = _silent(silent_units, units, list(model.dictionaries.values())), units.frame_rate or FRAME_RATE
     start = min(model.context // 2, 500) if settings.prompt_frames is None else settings.prompt_frames
     excerpts = list(_excerpts(frames, start, settings))
@@ -86,10 +114,11 @@ def compare_turns(
     for temperature in settings.temperatures:
         sets[f"T = {temperature:g}"] = model.sample(prompts, temperature=temperature, **shared)
     active = {
-        name: [activity(list(map(str.split, x.values())), silent, name) for x in own] for name, own in sets.items()
+        name: [activity([x[each].split() for each in speakers], silent, name, ()) for x in own]
+        for name, own in sets.items()
     }
     turns = {name: turn_taking([x[:, start:] for x in own], frame_rate=rate) for name, own in active.items()}
-    return Report(turns, {name: own[len(own) // 2] for name, own in active.items()}, model.channels, rate, start)
+    return Report(turns, {name: own[len(own) // 2] for name, own in active.items()}, speakers, rate, start)
 
 
 def _excerpts(frames: corpus.Corpus, prompt_frames: int, settings: Continuations) -> Iterator[np.ndarray]:
