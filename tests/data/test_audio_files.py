@@ -130,6 +130,8 @@ def test_fishers_format_is_answered_with_the_command_that_converts_it(tmp_path):
     for read in (lambda: survey(find_recordings(tmp_path)), lambda: audio.read("fe.sph", tmp_path)):
         with pytest.raises(UserError, match=r"sph2pipe -f wav -p \S+fe\.sph'? \S+fe\.wav"):
             read()
+    (tmp_path / "fe.wav").touch()
+    assert find_recordings(tmp_path) == [Recording("fe", (tmp_path / "fe.wav",))]
 
 
 @pytest.mark.parametrize("value", [np.nan, -np.inf, 1e30])

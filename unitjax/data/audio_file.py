@@ -52,7 +52,7 @@ class AudioFile:
         self._format, self._codec = self._container.format.name.partition(",")[0], self._stream.codec_context
         if self._codec is None and self._format == "nistsphere":  # Fisher's: mu-law, compressed with shorten
             command = shlex.join(["sph2pipe", "-f", "wav", "-p", str(name), str(Path(str(name)).with_suffix(".wav"))])
-            raise Unreadable(f"{name} is compressed SPHERE. Convert it, and give the WAV file instead: {command}")
+            raise Unreadable(f"{name} is compressed SPHERE. Convert it to WAV with: {command}")
         if self._codec is None:
             raise Unreadable(f"{name} has a codec that FFmpeg cannot decode. Convert it to WAV or FLAC.")
         self.rate: int = self._codec.sample_rate

@@ -75,6 +75,8 @@ def find_recordings(path: Path, speakers: Sequence[str] = ()) -> list[Recording]
     """In a folder and below it, in a wav2vec manifest, or one file. `speakers` mark each one's files by name."""
     if path.is_dir():
         root, names = path, sorted(each.relative_to(path) for each in _audio_under(path, frozenset()))
+        # sph2pipe's result stands for the SPHERE file beside it.
+        names = [x for x in names if not (x.suffix.lower() == ".sph" and (root / x.with_suffix(".wav")).exists())]
     elif not path.exists():
         raise UserError(f"{path} does not exist.")
     else:
