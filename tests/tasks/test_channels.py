@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import unitjax
-from tests.support import DIALOGUE, read_jsonl, tiny_config, write_channels
+from tests.support import AUDIO, DIALOGUE, read_jsonl, tiny_config, write_calls, write_channels
 from unitjax import UserError
 from unitjax.command_options import DialogueGeneration
 from unitjax.data.prepare import prepare
@@ -34,6 +34,11 @@ def untrained(tmp_path, changes, saved=None, parent=None):
     with Run(tmp_path / "run") as run:
         run.saved = saved
         return Dialogue.for_training(tiny_config(changes), Numerics(), run, parent).task
+
+
+def loaded(task):
+    zeros = {name: np.zeros(x.shape, x.dtype) for name, x in task.blueprint.shapes.items()}
+    return Dialogue.load([Checkpoint("", manifest(task.config, task.assets), zeros)], Numerics())
 
 
 def generated_symbols(task):
@@ -90,9 +95,7 @@ def test_the_symbols_of_a_channel_that_is_left_out_are_not_generated(tmp_path):
 def test_a_channel_with_no_symbol_left_to_predict_generates_unk(tmp_path):
     folder = write_folder(tmp_path / "data", LINE | {"pitchA": "3 4 5 6 7 8 " * 10})
     task = untrained(tmp_path, {"data.path": folder, "data.output_dictionary_size": 7})
-    zeros = {name: np.zeros(x.shape, x.dtype) for name, x in task.blueprint.shapes.items()}
-    loaded = Dialogue.load([Checkpoint("", manifest(task.config, task.assets), zeros)], Numerics())
-    assert loaded.sample([dict.fromkeys(LINE, "")], frames=2)[0]["pitchA"] == "<unk> <unk>"
+    assert loaded(task).sample([dict.fromkeys(LINE, "")], frames=2)[0]["pitchA"] == "<unk> <unk>"
 
 
 def test_turn_taking_of_a_folder_asks_until_side_channels_are_declared(tmp_path):
@@ -120,6 +123,17 @@ def test_turn_taking_of_records_asks_too():
 def test_a_comparison_counts_only_the_checkpoints_speakers(model):
     report = unitjax.compare_turns(model, prompt_frames=0, frames=60, temperatures=(1,))
     assert report.channels == ["unitA", "unitB"] and report.turns["real"].overlap.seconds_per_minute == 5
+
+
+def test_audio_prompts_go_to_the_speakers_and_an_unreadable_one_is_left_out(tmp_path, caplog):
+    task = untrained(tmp_path, {"data.path": write_channels(tmp_path / "data", **{k: [x] for k, x in LINE.items()})})
+    (write_calls(tmp_path / "calls", 1, seconds=1) / "broken.wav").write_text("no audio")
+    encoder = {"encoder": str(AUDIO / "hubert_stable"), "layer": 2, "centroids": AUDIO / "km.bin"}
+    (line,) = loaded(task).output_lines(tmp_path / "calls", DialogueGeneration(frames=0, prompt_frames=3, **encoder))
+    record = json.loads(line)
+    assert record["audio"] == "call0" and set(record["pitchA"].split()) <= set("178") and "broken.wav" in caplog.text
+    assert record["about_units"]["layer"] == 2 and len(record["pitchA"].split()) == 3
+    assert describe_turns(tmp_path / "calls").turns["real"].dialogues == 1
 
 
 def test_generated_records_keep_their_identity_wherever_they_are_copied(model, tmp_path):

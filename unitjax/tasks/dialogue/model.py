@@ -16,7 +16,7 @@ from unitjax.data.channels import known_speakers
 from unitjax.data.collate import Window, padded_batches, windows
 from unitjax.data.corpus import Corpus
 from unitjax.data.dictionary import BOS, EOS, PAD, SPECIALS, UNK
-from unitjax.data.recordings import find_recordings, is_audio
+from unitjax.data.recordings import find_recordings, is_audio, read_each, survey
 from unitjax.data.records import Codec, Record, UnitRecord, read_records, unit_channels
 from unitjax.data.targets import run_targets
 from unitjax.data.units import Units
@@ -125,11 +125,10 @@ class DialogueModel:
             attention_kernel=self._numerics.kernel,
         )
         encoder.units.check(self.units, "the encoder", self._origin)
-        for recording in find_recordings(path, options.speaker_files):
-            place, heard = str(recording.paths[0]), encoder.encode(recording.paths, frames=options.prompt_frames)
+        _, recordings = survey(find_recordings(path, options.speaker_files), len(self.speakers))
+        for recording, heard in read_each(recordings, lambda x: encoder.encode(x.paths, frames=options.prompt_frames)):
+            place = str(recording.paths[0])
             rows = [heard[name] for name in unit_channels(heard, place, ())]
-            if len(rows) != len(self.speakers):
-                raise UserError(f"{place} has {len(rows)} channel(s), and the model {len(self.speakers)} speaker(s).")
             unheard = dict.fromkeys(self.channels, [SPECIALS[UNK]] * len(rows[0].split()))  # side channels are filled
             channels = unheard | dict(zip(self.speakers, rows, strict=True))
             yield place, UnitRecord({"audio": recording.name} | channels, heard.units, heard=True)

@@ -17,7 +17,7 @@ from unitjax.data.channels import SideChannels, all_speakers, check_side_channel
 from unitjax.data.dialogue import DataConfig
 from unitjax.data.dictionary import Dictionary
 from unitjax.data.lines import locate
-from unitjax.data.recordings import channel_names, find_recordings, is_audio
+from unitjax.data.recordings import channel_names, find_recordings, is_audio, read_each, survey
 from unitjax.data.records import UnitRecord, channel_rows, read_records, speakers_of, units_of, with_folder_units
 from unitjax.data.units import FRAME_RATE, Units
 from unitjax.errors import UserError
@@ -52,7 +52,8 @@ def describe_turns(
         dialogues, channels, rate = _from_records(path, side_channels)
         unused = {"speaker_files": speakers, "split": split != "valid"}
     else:
-        rate, dialogues = FRAME_RATE, [speaking_in(recording) for recording in find_recordings(path, speakers)]
+        _, recordings = survey(find_recordings(path, speakers))
+        rate, dialogues = FRAME_RATE, [active for _, active in read_each(recordings, speaking_in)]
         channels, unused = channel_names(len(dialogues[0])), {"silent_units": silent_units, "split": split != "valid"}
         unused["side_channels"] = side_channels
     if names := [name for name, given in unused.items() if given]:
