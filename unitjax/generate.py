@@ -12,6 +12,8 @@ from unitjax.hosts import Hosts
 from unitjax.options import changed_values, options
 from unitjax.outputs import writing_lines
 
+_TASKS_OF_UNITS = ("dialogue", "speech_to_unit", "text_to_unit")
+
 
 @options
 class Arguments:
@@ -34,7 +36,9 @@ def main() -> None:
         if changed_values(arguments.hosts):
             raise UserError("A vocoder runs on one host. Generate units here, and then run unitjax.vocode.")
         vocoder, model = arguments.voice.load(), arguments.model.load(arguments.data)
-        settings = cli.parse_for_task(Arguments, "generate", model.config.task)
+        if (task := model.config.task) not in _TASKS_OF_UNITS:
+            raise UserError(f"A {task} model writes plain lines. If they are units, run unitjax.vocode on them.")
+        settings = cli.parse_for_task(Arguments, "generate", task)
         return vocoder.write_outputs(model, arguments.input, settings, arguments.output)
     leader = arguments.hosts.join()
     if is_audio(arguments.output):

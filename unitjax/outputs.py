@@ -20,7 +20,8 @@ from unitjax.files import PathLike
 
 LEDGER = ".unitjax-files"  # in a folder of outputs: the command and the digest of each file that unitjax wrote
 _CHECKPOINT_MARK = "_CHECKPOINT_METADATA"
-_RUN_FILES = {"checkpoints", "tensorboard", "metrics.jsonl", ".lock", *(task.example for task in COMMANDS.values())}
+_RUN_FILES = {"checkpoints", "latest", "tensorboard", "metrics.jsonl", ".lock"}
+_RUN_FILES |= {task.example for task in COMMANDS.values()}
 
 _watchers: list[set[str | bytes]] = []
 
@@ -67,11 +68,16 @@ def writing_lines(path: Path | None, source: Path) -> Iterator[Callable[[Iterabl
     _refuse_missing(source)
     if path and path.is_file() and not _is_text(path):
         raise UserError(f"{path} is not a text file, and the output would replace it. Name another.")
-    destination = writing_file(path, source) if path else contextlib.nullcontext(Path(os.devnull))
-    # A lone surrogate in a passed-through key goes back out as the JSON escape that it came from.
-    with destination as scratch, scratch.open("w", encoding="utf-8", errors="backslashreplace") as file:
+    old = [path] if path and path.is_file() else []
+    with (
+        writing_file(path, source) if path else contextlib.nullcontext(Path(os.devnull)) as scratch,
+        # A lone surrogate in a passed-through key goes back out as the JSON escape that it came from.
+        scratch.open("w", encoding="utf-8", errors="backslashreplace") as file,
+        _watching_opens(bool(old)) as opened,
+    ):
 
         def write(lines: Iterable[str]) -> None:
+            _refuse_inputs(old, opened)  # the model is loaded by now, and most of the work is still to come
             if not sum(file.write(line + "\n") for line in lines):
                 raise UserError(f"{source} holds no inputs.")
 

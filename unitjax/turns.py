@@ -1,15 +1,18 @@
 """python -m unitjax.turns"""
 
 import dataclasses
-import tempfile
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from tyro.conf import OmitArgPrefixes
 
 from unitjax import cli
 from unitjax.command_options import Continuations, Marks
-from unitjax.errors import UserError, optional
+from unitjax.errors import UserError
 from unitjax.options import changed_values, options
+
+if TYPE_CHECKING:
+    from unitjax.analysis.report import Report
 
 
 @options
@@ -26,6 +29,8 @@ class Arguments(cli.ModelArguments):
     """A folder for the table, the numbers and a figure."""
     silent_units: tuple[str, ...] | None = None
     """By default those that encode found."""
+    side_channels: tuple[str, ...] | None = None
+    """The channels that are no speakers, such as pitchA,pitchB; by default those that the data or model declares."""
     speaker_files: Marks = ()
     """For audio with a file for each speaker: what tells their names apart, such as _A,_B."""
     continuations: OmitArgPrefixes[Continuations] = dataclasses.field(default_factory=Continuations)
@@ -33,28 +38,31 @@ class Arguments(cli.ModelArguments):
 
 def main() -> None:
     arguments = cli.parse(Arguments, "turns")
+    if arguments.output is None:
+        print(_report(arguments))
+        return
+    from unitjax.analysis.report import writing_report
+
+    with writing_report(arguments.output) as write:
+        print(report := _report(arguments))
+        write(report)
+    print(f"\nWrote turns.md, turns.json and turns.png in {arguments.output}")
+
+
+def _report(arguments: Arguments) -> "Report":
     from unitjax.tasks.dialogue.turn_report import compare_turns, describe_turns
 
     data, split, settings = arguments.data, arguments.split, changed_values(arguments.continuations)
-    if arguments.output:  # what would fail after the work fails before it
-        optional("matplotlib", "plots")
-        arguments.output.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=arguments.output).close()
+    known: dict[str, Any] = {"silent_units": arguments.silent_units, "side_channels": arguments.side_channels}
     if arguments.checkpoint:
         if arguments.speaker_files:
             raise UserError("speaker_files is for audio, and a model continues units.")
-        model = arguments.load_for(data, "dialogue")
-        report = compare_turns(model, data, split, silent_units=arguments.silent_units, **settings)
-    elif data is None:
+        return compare_turns(arguments.load_for(data, "dialogue"), data, split, **known, **settings)
+    if data is None:
         raise UserError("Give --data, --checkpoint or both.")
-    elif unused := settings.keys() | (changed_values(arguments).keys() & {"precision", "attention_kernel"}):
+    if unused := settings.keys() | (changed_values(arguments).keys() & {"precision", "attention_kernel"}):
         raise UserError(f"{min(unused)} has no effect without a checkpoint.")
-    else:
-        report = describe_turns(data, split, arguments.silent_units, arguments.speaker_files)
-    print(report)
-    if arguments.output:
-        report.write(arguments.output)
-        print(f"\nWrote turns.md, turns.json and turns.png in {arguments.output}")
+    return describe_turns(data, split, speakers=arguments.speaker_files, **known)
 
 
 if __name__ == "__main__":

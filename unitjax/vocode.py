@@ -5,8 +5,7 @@ from pathlib import Path
 from tyro.conf import OmitArgPrefixes
 
 from unitjax import cli
-from unitjax.data.records import read_unit_lines
-from unitjax.data.units import Units
+from unitjax.data.records import read_unit_lines, with_folder_units
 from unitjax.errors import UserError
 from unitjax.options import options
 
@@ -28,9 +27,8 @@ def main() -> None:
     arguments = cli.parse(Arguments, "vocode")
     if arguments.voice.vocoder is None:
         raise UserError("Name the vocoder's checkpoint with --vocoder.")
-    vocoder = arguments.voice.load()
-    vocoder.check(Units.in_folder(arguments.input.parent), arguments.input)
-    vocoder.write(read_unit_lines(arguments.input), arguments.output, arguments.channels, arguments.input)
+    records = with_folder_units(read_unit_lines(arguments.input), arguments.input)
+    arguments.voice.load().write(records, arguments.output, arguments.channels, arguments.input)
     print(f"Wrote {arguments.output}")
 
 

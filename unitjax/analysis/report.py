@@ -1,7 +1,9 @@
 """Turn-taking in several sets of dialogues, side by side: a table, a figure, and the numbers."""
 
+import contextlib
 import dataclasses
 import json
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +11,12 @@ import numpy as np
 
 from unitjax.analysis.timeline import add_legend, draw_lanes, new_figure, png
 from unitjax.analysis.turns import EVENTS, TurnTaking, table
+from unitjax.errors import optional
 from unitjax.files import PathLike
-from unitjax.outputs import replacing
+from unitjax.outputs import writing_folder
 
 _TIMELINE_SECONDS = 60
+FILES = ("turns.md", "turns.json", "turns.png")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,12 +52,15 @@ class Report:
         return figure
 
     def write(self, folder: PathLike) -> None:
-        """turns.md, turns.json and turns.png."""
+        """Writes turns.md, turns.json and turns.png."""
+        with writing_report(folder) as write:
+            write(self)
+
+    def contents(self) -> dict[str, bytes]:
+        """The table, the numbers and the figure, by the name of their file."""
         numbers = dataclasses.asdict(self, dict_factory=lambda pairs: {k: x for k, x in pairs if k != "durations"})
-        contents = {"md": f"{self}\n".encode(), "json": json.dumps(numbers["turns"], indent=1).encode()}
-        for suffix, content in (contents | {"png": png(self.figure())}).items():
-            with replacing(Path(folder).expanduser() / f"turns.{suffix}") as scratch:
-                scratch.write_bytes(content)
+        contents = f"{self}\n".encode(), json.dumps(numbers["turns"], indent=1).encode(), png(self.figure())
+        return dict(zip(FILES, contents, strict=True))
 
     def _histogram(self, axes: Any, kind: str) -> None:
         """Bins are whole frames wide, and the longest 2% of events lie beyond the axis."""
@@ -65,3 +72,16 @@ class Report:
             heights = np.histogram(result.events[kind].durations, edges)[0] * 60 * self.frame_rate / result.frames
             style = {"linewidth": 1.5} if index else {"fill": True, "color": "#bbbbbb"}
             axes.stairs(heights, edges, label=name, **style)
+
+
+@contextlib.contextmanager
+def writing_report(folder: PathLike) -> Iterator[Callable[[Report], None]]:
+    """Yields a function that writes a report's files. What would fail after the work fails before it."""
+    optional("matplotlib", "plots")
+    with writing_folder(Path(folder).expanduser(), "turns", expected=FILES) as staged:
+
+        def write(report: Report) -> None:
+            for name, content in report.contents().items():
+                (staged / name).write_bytes(content)
+
+        yield write

@@ -15,23 +15,24 @@ from unitjax import runtime
 from unitjax.data.collate import overlapping, padded_batches
 from unitjax.data.manifest import Manifest
 from unitjax.data.recordings import find_recordings, is_audio
-from unitjax.data.records import Record, as_record, channel_symbols, read_records, unit_channels, units_of
+from unitjax.data.records import Record, as_record, channel_symbols, is_record, read_records, unit_channels, units_of
 from unitjax.data.units import Units
 from unitjax.errors import UserError, optional
-from unitjax.files import PathLike, json_line
+from unitjax.files import PathLike, json_line, peek
 from unitjax.interop.hifigan import read_vocoder
 from unitjax.models.hifigan import UnitHifiGan
 from unitjax.models.parameters import Blueprint
 from unitjax.outputs import writing_file, writing_folder, writing_lines
 from unitjax.sharding import AcrossRows, device_mesh, place
 
+_INDEX = "units.jsonl"
 _WINDOW, _WIDTH_UNIT = 384, 64  # frames
 _SPARE_UNITS = 4  # some vocoders have rows for padding and the like
 _DGSLM_SPEAKERS = (0, 4)  # those of fairseq's script, for the released vocoder
 
 
 class Vocoder:
-    """It always computes in float32: bfloat16's rounding would be heard as noise."""
+    """A unit HiFi-GAN. It always computes in float32, since bfloat16's rounding would be heard as noise."""
 
     def __init__(self, path: Path, config: Path, speakers: Sequence[int] | None, predict_durations: bool):
         shape, params = read_vocoder(path, config)
@@ -43,6 +44,7 @@ class Vocoder:
             )
         self.shape, self.rate, self._path, self._mesh = shape, shape.sample_rate, path, device_mesh()
         self._speakers, self._predict_durations = speakers, predict_durations
+        self.units = dataclasses.replace(Units.in_folder(path.parent), frame_rate=self.rate / shape.hop)
         blueprint = Blueprint(lambda rngs: UnitHifiGan(shape, runtime.choose_numerics("float32"), rngs))
         blueprint.check(params, f"{path}, with {config},")
         self._params = place(params, self._mesh)
@@ -53,54 +55,42 @@ class Vocoder:
         return f"Vocoder({str(self._path)!r}, units={self.shape.units}, speakers={self.shape.speakers})"
 
     def check(self, units: Units, origin: object) -> None:
-        """A vocoder does not record its units. Their number and rate can be compared, and a units.json beside it."""
+        """Refuses other units than the vocoder's. It knows their number and rate, and any units.json beside it."""
         if units.clusters and not 0 <= self.shape.units - units.clusters <= _SPARE_UNITS:
             raise UserError(f"{origin} has {units.clusters} units, and {self._path} is for {self.shape.units}.")
-        own = dataclasses.replace(Units.in_folder(self._path.parent), frame_rate=self.rate / self.shape.hop)
-        units.check(own, origin, self._path)
+        units.check(self.units, origin, self._path)
 
     def vocode(self, dialogue: Any) -> np.ndarray:
         """Samples [time, channel] at `rate`, from one string of units, or a dict or list with one for each channel."""
-        record = as_record(dialogue, "The dialogue")
-        self.check(units_of(record), "The dialogue")
-        rows = self._numbers(record, "The dialogue", None)
+        rows = self._numbers(as_record(dialogue, "The dialogue"), "The dialogue", None)
         return np.concatenate([np.zeros((0, len(rows)), np.float32), *self._blocks(rows)])
 
     def write(
         self, records: Iterable[tuple[str, Record]], output: Path, channels: Sequence[str] | None, source: Path
     ) -> None:
         """Writes one record from `source` to a .wav file, or any number to a folder, where units.jsonl lists them."""
-
-        def to_folder(staged: Path) -> Iterator[str]:
-            for number, (origin, record) in enumerate(tqdm(records, unit="file", delay=2, disable=None), 1):
-                label = re.sub(r"[^\w-]+", "_", str(record.get("audio", record.get("id", "")))[-60:], flags=re.ASCII)
-                name = f"{number:04d}_{label}".strip("_") + ".wav"
-                self._write(self._numbers(record, origin, channels), staged / name)
-                yield json_line({**record, "wav": name})
-
-        if output.suffix.lower() != ".wav":
-            if is_audio(output) or output.suffix.lower() in (".jsonl", ".txt"):
-                raise UserError(f"A vocoder writes a .wav file or a folder of them, not {output}.")
+        if output.suffix.lower() == ".wav":
+            with writing_file(output, source) as scratch:
+                if len(first := list(itertools.islice(records, 2))) != 1:
+                    raise UserError(
+                        f"{output} holds one result, and {source} gives {'more' if first else 'none'}. Name a folder."
+                    )
+                self._write(self._numbers(first[0][1], first[0][0], channels), scratch)
+        elif is_audio(output) or output.suffix.lower() in (".jsonl", ".txt"):
+            raise UserError(f"A vocoder writes a .wav file or a folder of them, not {output}.")
+        else:
             with (
-                writing_folder(output, "vocode", expected=["units.jsonl"]) as staged,
-                writing_lines(staged / "units.jsonl", source) as write,
+                writing_folder(output, "vocode", expected=[_INDEX]) as staged,
+                writing_lines(staged / _INDEX, source) as write,
             ):
-                return write(to_folder(staged))
-        with writing_file(output, source) as scratch:
-            if len(first := list(itertools.islice(records, 2))) != 1:
-                raise UserError(
-                    f"{output} holds one result, and {source} gives {'more' if first else 'none'}. Name a folder."
-                )
-            self._write(self._numbers(first[0][1], first[0][0], channels), scratch)
+                write(self._write_each(records, channels, staged))
 
     def write_outputs(self, model: Any, source: Path, options: Any, output: Path) -> None:
-        """Speaks what a model generates from a file. Whatever does not fit is refused before that work."""
-        task, channels = model.config.task, getattr(model, "channels", None)
-        if task not in ("dialogue", "speech_to_unit", "text_to_unit"):
-            raise UserError(f"A {task} model writes plain lines. If they are units, run unitjax.vocode on them.")
+        """Speaks the units that a model generates from a file. Whatever does not fit is refused before that work."""
         self.check(getattr(model, "units", Units()), model)
+        channels = getattr(model, "speakers", None)
         self.vocode([[]] * len(channels or ["unit"]))
-        if is_audio(output) and _gives_several(task, source, options):
+        if is_audio(output) and _gives_several(source, options):
             raise UserError(f"There will be several results, so the output must be a folder, not {output}.")
 
         def records() -> Iterator[tuple[str, Record]]:
@@ -108,6 +98,17 @@ class Vocoder:
                 yield f"Result {number}", json.loads(line)
 
         self.write(records(), output, channels, source)
+
+    def _write_each(
+        self, records: Iterable[tuple[str, Record]], channels: Sequence[str] | None, folder: Path
+    ) -> Iterator[str]:
+        """Yields the lines of the index. All the records are checked first, since one bad record loses the folder."""
+        checked = [(record, self._numbers(record, origin, channels)) for origin, record in records]
+        for number, (record, rows) in enumerate(tqdm(checked, unit="file", delay=2, disable=None), 1):
+            label = re.sub(r"[^\w-]+", "_", str(record.get("audio", record.get("id", "")))[-60:], flags=re.ASCII)
+            name = f"{number:04d}_{label}".strip("_") + ".wav"
+            self._write(rows, folder / name)
+            yield json_line({**record, "wav": name})
 
     def _write(self, rows: Sequence[np.ndarray], path: Path) -> None:
         soundfile = optional("soundfile", "audio")
@@ -118,9 +119,11 @@ class Vocoder:
                 for block in self._blocks(rows):
                     file.write(block)
         except soundfile.SoundFileError as error:
-            raise UserError(f"Cannot write in {path.parent}: {error}") from None
+            raise UserError(f"Cannot write the audio. Is the disk full? {error}") from None
 
     def _numbers(self, record: Record, origin: str, channels: Sequence[str] | None) -> list[np.ndarray]:
+        """Each channel's unit at every frame."""
+        self.check(units_of(record, origin), origin)
         rows = []
         for channel in channels or unit_channels(record, origin):
             symbols = channel_symbols(record, channel, origin)
@@ -165,14 +168,15 @@ class Vocoder:
             yield compute(batch, self._params)[0, kept.start * per_frame : kept.stop * per_frame]
 
 
-def _gives_several(task: str, source: Path, options: Any) -> bool:
+def _gives_several(source: Path, options: Any) -> bool:
     if any((getattr(options, name, None) or 1) > 1 for name in ("samples", "nbest")):
         return True
     if getattr(options, "encoder", None):
         return len(find_recordings(source, options.speaker_files)) > 1
     if not source.is_file() or is_audio(source) or source.suffix == ".npy":  # a pipe can be read only once
         return False
-    return len(list(read_records(source)) if task == "dialogue" else Manifest.read(source)) > 1
+    first, lines = peek(source)
+    return len(list(read_records(source, lines)) if is_record(first) else Manifest.read(source)) > 1
 
 
 def _side_by_side(channels: Sequence[np.ndarray], size: int) -> np.ndarray:

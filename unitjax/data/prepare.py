@@ -12,6 +12,7 @@ from unitjax.data.prepare_options import DialoguePreparation, PairPreparation
 from unitjax.data.text import Shard, scan_text, write_shard
 from unitjax.data.units import Units
 from unitjax.errors import UserError
+from unitjax.outputs import writing_folder
 
 
 def prepare(data: Path, destdir: Path, **options: Any) -> list[Shard]:
@@ -23,6 +24,8 @@ def prepare(data: Path, destdir: Path, **options: Any) -> list[Shard]:
     channels = sorted(set(settings.channels)) if settings.channels else corpus.file_channels(data, names[0])
     if not channels:
         raise corpus.no_channels(data, names[0])
+    earlier = Units.in_folder(destdir)
+    units = Units.in_folder(data).joined(earlier, data, destdir)
     with _staging(destdir) as (read_text, staged):
         found = [corpus.open_split(data, name, channels, "raw", read_text) for name in names]
         for name, split in zip(names, found, strict=True):
@@ -34,7 +37,8 @@ def prepare(data: Path, destdir: Path, **options: Any) -> list[Shard]:
         if not dictionary.units().any():
             raise UserError(f"The dictionary for {data} would be empty.")
 
-        Units.in_folder(data).joined(Units.in_folder(destdir), data, destdir).write(staged)
+        if units != earlier:
+            units.write(staged)
         for channel in channels:
             _stage_dictionary(dictionary, channel, staged, destdir)
             for name, split in zip(names, found, strict=True):
@@ -76,22 +80,22 @@ def prepare_pair(data: Path, destdir: Path, **options: Any) -> list[Shard]:
 @contextlib.contextmanager
 def _staging(destdir: Path) -> Iterator[tuple[Callable[[Path], Shard], Path]]:
     """A reader of text, and a folder whose files move into the destination at the end, so a failure changes nothing."""
-    destdir.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=destdir, prefix=".preprocess-") as scratch:
-        staged = Path(tempfile.mkdtemp(dir=scratch))
+    with (
+        writing_folder(destdir, "preprocess", keep_earlier=True) as staged,
+        tempfile.TemporaryDirectory(dir=staged) as scratch,
+    ):
         yield lambda path: scan_text(path, Path(tempfile.mkdtemp(dir=scratch))), staged
-        for path in sorted(staged.iterdir()):
-            path.replace(destdir / path.name)
 
 
 def _stage_dictionary(dictionary: Dictionary, name: str, staged: Path, destdir: Path) -> None:
     existing = corpus.dictionary_path(destdir, name)
-    if existing.exists() and Dictionary.load(existing) != dictionary:
+    if not existing.exists():
+        corpus.dictionary_path(staged, name).write_text(dictionary.text(), encoding="utf-8")
+    elif Dictionary.load(existing) != dictionary:
         raise UserError(
             f"{existing} is another dictionary, which other files may depend on. "
             f"Keep it with --srcdict={existing} (for a target, --tgtdict), or choose another folder."
         )
-    corpus.dictionary_path(staged, name).write_text(dictionary.text(), encoding="utf-8")
 
 
 def _refuse_leftover(destdir: Path, stems: Sequence[str]) -> None:

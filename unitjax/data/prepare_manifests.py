@@ -1,5 +1,6 @@
 """Writes the dictionaries that a folder's YAML files name and that are not there yet."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -65,7 +66,7 @@ def prepare_manifests(
             files = (split_path(multitask.data_folder(name), split) for split in splits)
             texts = (text for file in files for text in Manifest.read(file).column("tgt_text"))
             reports.append(add(multitask.dictionary_path(name), texts, own, []))
-    for destination, dictionary in made.items():
-        with replacing(destination) as scratch:
-            scratch.write_text(dictionary.text(), encoding="utf-8")
+    with contextlib.ExitStack() as stack:
+        for destination, dictionary in made.items():
+            stack.enter_context(replacing(destination)).write_text(dictionary.text(), encoding="utf-8")
     yield from reports or ["This task needs no dictionary: its units are numbered from 0."]
