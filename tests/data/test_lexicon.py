@@ -59,8 +59,10 @@ def test_a_first_entry_for_silence_is_no_title(tmp_path):
         ("a\t/e/\nb\t/bi/ letter", "line 2: expected /phones/"),
         ("be\tB, IY\nsee\tS, IY", "line 1: put spaces between phones"),
         ("be\t1\tB IY\tverb", "line 1: after the phones comes 'verb'"),
+        ("Word list\na\t/e/\nb\t/bi/", "line 1: expected /phones/"),
+        ("/e/\ta\n/bi/\tb", "line 1: the phones seem to come first"),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_a_line_that_could_be_misread_is_refused(tmp_path, text, message):
     with pytest.raises(UserError, match=message):

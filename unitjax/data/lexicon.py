@@ -61,12 +61,18 @@ def read_entries(path: Path, grapheme_field: str = "text_graphemes", phoneme_fie
     rows = _rows(dict(_entry_lines(path, lines)))
     if not rows:
         raise UserError(f"{path} holds no pronunciations.")
-    phones = list(_without_probabilities(rows))
-    if sum(bool(_COMMA_LIST.fullmatch(" ".join(own))) for own in phones) > len(rows) / 2:
+    phones = _without_probabilities(rows)
+    if _most(_COMMA_LIST.fullmatch(text) for text in phones):
         raise UserError(f"{rows[0].place}: put spaces between phones, not commas, or each pronunciation in /slashes/.")
-    entries = [entry for row, own in zip(rows, phones, strict=True) for entry in _entries(row, own)]
+    slashed = _most(text.startswith("/") for text in phones)
+    entries = [entry for row, text in zip(rows, phones, strict=True) for entry in _entries(row, text, slashed)]
     _check_layout(entries)
     return entries
+
+
+def _most(answers: Iterable[object]) -> bool:
+    truths = list(map(bool, answers))
+    return sum(truths) > len(truths) / 2
 
 
 def _entry_lines(path: Path, lines: Iterable[str]) -> Iterator[tuple[str, str]]:
@@ -81,7 +87,7 @@ def _entry_lines(path: Path, lines: Iterable[str]) -> Iterator[tuple[str, str]]:
 
 def _rows(lines: dict[str, str]) -> list[_Row]:
     """A word ends at a tab, or at two spaces if most lines have such a gap, or else at the first space."""
-    wide = sum("\t" in line or "  " in line for line in lines.values()) > len(lines) / 2
+    wide = _most("\t" in line or "  " in line for line in lines.values())
     rows = []
     for place, line in lines.items():
         if "\t" in line:
@@ -101,13 +107,16 @@ def _rows(lines: dict[str, str]) -> list[_Row]:
     return rows
 
 
-def _without_probabilities(rows: list[_Row]) -> Iterator[list[str]]:
+def _without_probabilities(rows: list[_Row]) -> list[str]:
     """Each row's phones: what follows the numbers after its word.
 
     Whole numbers are phones too in X-SAMPA, or as tones or codes. A file that has them where no probability can
     stand loses only its fractions, and as many numbers as all of its lines start with.
     """
-    fields = [" ".join(row.columns).split() for row in rows]
+    texts = [" ".join(" ".join(row.columns).split()) for row in rows]
+    if not any(map(_NUMBER.match, texts)):
+        return texts
+    fields = [text.split() for text in texts]
     counts = [len(list(itertools.takewhile(_NUMBER.fullmatch, own))) for own in fields]
     spelled = [(own, count) for own, count in zip(fields, counts, strict=True) if count < len(own)]
     on_every_line = min((count for _, count in spelled), default=0)
@@ -115,31 +124,31 @@ def _without_probabilities(rows: list[_Row]) -> Iterator[list[str]]:
         any(map(str.isdecimal, own[count:])) or (own[0].isdecimal() and own[0] not in ("0", "1"))
         for own, count in spelled
     )
-    for own, count in zip(fields, counts, strict=True):
-        while numbered_phones and count > on_every_line and own[count - 1].isdecimal():
+    for index, count in enumerate(counts):
+        while numbered_phones and count > on_every_line and fields[index][count - 1].isdecimal():
             count -= 1
-        yield own[count:]
+        texts[index] = " ".join(fields[index][count:])
+    return texts
 
 
-def _entries(row: _Row, phones: list[str]) -> Iterator[Entry]:
-    """A row's pronunciations, which may stand between slashes and have commas between them."""
+def _entries(row: _Row, phones: str, slashed: bool) -> Iterator[Entry]:
+    """A row's pronunciations, with commas between them. In a `slashed` file each stands between slashes."""
     if not phones or is_record(row.line):
         raise UserError(
             f"{row.place}: expected a word, a tab or spaces, and phones; found {row.line[:40]!r}. "
             "If it is a title, remove it."
         )
-    text, last = " ".join(phones), row.columns[-1]
-    over_columns = len(phones) > len(last.split())  # which is right only if a tab follows every phone
+    last = row.columns[-1]
+    over_columns = len(row.columns) > 1 and len(phones) > len(last)  # right only if a tab follows every phone
     if over_columns and (last.isdecimal() or any(" " in column for column in row.columns)):
         raise UserError(f"{row.place}: after the phones comes {last[:20]!r}. Remove that column.")
-    if fraction := _FRACTION.search(text):
+    if ("." in phones or "-" in phones) and (fraction := _FRACTION.search(phones)):
         raise UserError(f"{row.place}: {fraction[0]} is no phone. A probability stands before the phones.")
-    # A sentence's own commas are in its pronunciation too.
-    for each in [text] if "," in row.word and text[0] != "/" else _BETWEEN_PRONUNCIATIONS.split(text):
-        each = each.strip()
-        if each.startswith("/") and each != "/":
+    several = phones.startswith("/") or ("," in phones and "," not in row.word)  # a sentence keeps its own commas
+    for each in map(str.strip, _BETWEEN_PRONUNCIATIONS.split(phones) if several else [phones]):
+        if slashed or (each.startswith("/") and each != "/"):
             if not re.fullmatch("/[^/]*[^/ ][^/]*/", each):
-                raise UserError(f"{row.place}: expected /phones/, with commas between several; found {text[:40]!r}.")
+                raise UserError(f"{row.place}: expected /phones/, with commas between several; found {phones[:40]!r}.")
             each = each[1:-1].strip()
         if each:
             yield Entry(row.place, _VARIANT_MARK.sub("", row.word), each)
@@ -148,9 +157,10 @@ def _entries(row: _Row, phones: list[str]) -> Iterator[Entry]:
 def _check_layout(entries: list[Entry]) -> None:
     """Mistakes that no single line shows."""
     first, sample = entries[0], entries[:: -(-len(entries) // 1000)]
-    if sum(bool(re.search(r"\w[,;|]", entry.graphemes.split(" ")[0])) for entry in sample) > len(sample) / 2:
+    if _most(re.search(r"\w[,;|]", entry.graphemes.split(" ")[0]) for entry in sample):
         raise UserError(f"{first.place}: put a tab or spaces after the word, not a comma or the like.")
-    if all(" " not in x.phonemes for x in sample) and sum(" " in x.graphemes for x in sample) > len(sample) / 2:
+    spaced_first = all(" " not in x.phonemes for x in sample) and _most(" " in x.graphemes for x in sample)
+    if spaced_first or _most(entry.graphemes.startswith("/") for entry in sample):
         raise UserError(f"{first.place}: the phones seem to come first. Put the word before them.")
     if _starts_with_title(entries):
         raise UserError(f"{first.place}: this looks like a title, not a word and its phones. Remove it.")
