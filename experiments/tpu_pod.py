@@ -1,6 +1,7 @@
 """python -m experiments.tpu_pod"""
 
 import dataclasses
+import re
 import shlex
 import subprocess
 import sys
@@ -88,7 +89,7 @@ class Pod:
         if self.dry_run:
             self.create(), self.setup(), self.start()
             return
-        failures = 0
+        failures, reached = 0, 0
         while failures < 4:
             try:
                 status = self.mend()
@@ -98,12 +99,21 @@ class Pod:
             if status == "0":
                 print(f"Training has finished. {self.name} is billed until you delete it.")
                 return
-            if status == "running":
-                failures = 0
-            elif status not in ("waiting", "bare", "idle", STOPPED_BY_SIGTERM):
-                failures += 1
+            if status not in ("running", "waiting", "bare", "idle", STOPPED_BY_SIGTERM):
+                # Only a new checkpoint forgives earlier failures. A trainer can run for an hour into the same NaN.
+                step = self.saved_step()
+                failures, reached = 1 if step > reached else failures + 1, max(step, reached)
             time.sleep(60)
         sys.exit(f"Giving up after repeated failures: see the logs. {self.name} is billed until you delete it.")
+
+    def saved_step(self):
+        """The run's latest whole checkpoint, or 0 if none can be seen."""
+        marks = f"{self.workdir.rstrip('/')}/checkpoints/*/commit_success.txt"
+        try:
+            listing = self.call("gcloud", "storage", "ls", marks, capture=True)
+        except subprocess.CalledProcessError:  # as when nothing matches
+            return 0
+        return max(map(int, re.findall(r"/(\d+)/commit_success\.txt$", listing, re.MULTILINE)), default=0)
 
     def mend(self):
         """Takes the next step towards a running trainer. Returns what it found: a word or the trainer's exit status."""

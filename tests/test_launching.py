@@ -34,6 +34,32 @@ def test_the_watcher_rebuilds_a_preempted_slice_and_stops_when_training_is_done(
     assert done == ["create", "setup", "start", "delete", "create", "setup", "start", "start"] and not replies
 
 
+def watch_failures(monkeypatch, saved_steps):
+    """Watches a trainer that runs for a while and fails, once for each of the steps, and then finishes."""
+    watcher, statuses, steps = pod("watch"), iter(["running", "1"] * len(saved_steps) + ["0"]), iter(saved_steps)
+
+    def listing(*words, capture):
+        assert words == ("gcloud", "storage", "ls", "gs://bucket/run/checkpoints/*/commit_success.txt")
+        if not (step := next(steps)):
+            raise subprocess.CalledProcessError(1, words)
+        return "\n".join(f"gs://bucket/run/checkpoints/{name}/commit_success.txt" for name in (step, 9, "backup_9999"))
+
+    monkeypatch.setattr(tpu_pod.time, "sleep", lambda seconds: None)
+    monkeypatch.setattr(watcher, "mend", lambda: next(statuses))
+    monkeypatch.setattr(watcher, "call", listing)
+    watcher.watch()
+
+
+@pytest.mark.parametrize("saved_steps", [[0, 0, 0, 0], [10, 20, 20, 20, 20], [10, 0, 10, 0]])
+def test_the_watcher_gives_up_on_a_trainer_that_runs_and_fails_without_getting_further(monkeypatch, saved_steps):
+    with pytest.raises(SystemExit, match="Giving up"):
+        watch_failures(monkeypatch, saved_steps)
+
+
+def test_a_new_checkpoint_forgives_earlier_failures(monkeypatch):
+    watch_failures(monkeypatch, [0, 0, 0, 10, 10, 10, 100, 100, 100])
+
+
 @pytest.mark.parametrize(("status", "requeued"), [(0, ""), (1, ""), (143, "requeue 7\n")])
 def test_a_slurm_job_requeues_itself_only_after_sigterm(tmp_path, status, requeued):
     for name, body in {"srun": f"exit {status}", "scontrol": 'echo "$@"'}.items():
