@@ -17,15 +17,13 @@ from unitjax.models.dropout import dropout
 from unitjax.models.numerics import product
 
 
-def attention_with_a_mask_per_query(queries, keys, values, numerics, *, dropout_rate, noise, cache, slots):
-    """fairseq's form, by the plain formula."""
-    time = queries.shape[2]
+def attention_with_a_mask_per_query(queries, keys, values, numerics, *, dropout_rate=0.0, noise=None, **unused):
+    """Causal attention with fairseq's form of dropout, by the plain formula. Training has no cache and no lengths."""
+    causal = jnp.tri(queries.shape[2], dtype=bool)
     queries, keys, values = (x.swapaxes(2, 3) for x in (queries * queries.shape[-1] ** -0.5, keys, values))
     scores = product("...qd,...kd->...qk", queries, keys, jnp.float32)
-    weights = jax.nn.softmax(jnp.where(jnp.tri(time, dtype=bool), scores, -jnp.inf))
-    return product("...qk,...kd->...qd", dropout(weights, dropout_rate, noise), values, jnp.float32).swapaxes(
-        2, 3
-    ), None
+    weights = dropout(jax.nn.softmax(jnp.where(causal, scores, -jnp.inf)), dropout_rate, noise)
+    return product("...qk,...kd->...qd", weights, values, jnp.float32).swapaxes(2, 3), None
 
 
 FORMS = {
