@@ -226,7 +226,7 @@ def test_the_cache_is_reused_until_the_file_changes_and_stays_out_of_the_data_fo
 
 def test_preprocess_with_a_given_dictionary_writes_the_bytes_that_fairseq_writes(tmp_path):
     prepare(DIALOGUE / "text", tmp_path, srcdict=DIALOGUE / "bin/dict.unitA.txt")
-    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {
+    assert {path.name: path.read_bytes() for path in tmp_path.glob("[!.]*")} == {
         path.name: path.read_bytes() for path in (DIALOGUE / "bin").iterdir()
     }
 

@@ -102,8 +102,9 @@ def _rows(lines: dict[str, str]) -> list[_Row]:
         rows.append(_Row(place, line, word, [column for column in columns if column]))
     if all(" " in row.word and _NUMBER.fullmatch(row.word.split()[-1]) for row in rows):
         # Kaldi's scripts put the tab after the probability.
-        parts = ((row, *row.word.rsplit(None, 1)) for row in rows)
-        return [row._replace(word=word, columns=[number, *row.columns]) for row, word, number in parts]
+        for index, row in enumerate(rows):
+            word, probability = row.word.rsplit(None, 1)
+            rows[index] = row._replace(word=word, columns=[probability, *row.columns])
     return rows
 
 
