@@ -97,7 +97,7 @@ def test_the_best_checkpoint_is_kept_across_a_restart_and_is_what_the_workdir_me
         for path, step in [(halfway, 4), (halfway / "latest", 12), (halfway / "checkpoints/12", 12)]:
             caplog.clear()
             assert unitjax.load(path, precision="float32").evaluate()["loss"] == pytest.approx(logged[step], rel=1e-5)
-            assert f"Reading step {step} of {halfway}" in caplog.text
+            assert f"Read step {step} of {halfway}" in caplog.text
     export(halfway, tmp_path / "shared")
     assert_same_weights(tmp_path / "shared", halfway / "checkpoints/4")
 

@@ -69,8 +69,8 @@ def best_step(steps: Sequence[epath.Path]) -> epath.Path | None:
     return min(losses, key=losses.__getitem__, default=None)
 
 
-def choose(path: epath.Path) -> epath.Path:
-    """The one checkpoint that a path means. A run means its best, or its latest if it never validated."""
+def _choose(path: epath.Path) -> tuple[epath.Path, str | None]:
+    """The one checkpoint that a path means, and how to tell the user which step that is."""
     wants_latest = _means_latest(path)
     run = path.parent if wants_latest else path
     if not run.exists():
@@ -78,16 +78,13 @@ def choose(path: epath.Path) -> epath.Path:
     if not wants_latest and (path / _METADATA).exists():
         if _steps_in(path / FOLDER):
             log.warning("Reading %s itself. For the run that was trained inside it, give %s.", path, path / FOLDER)
-        elif _STEP.fullmatch(path.name):
-            log.info("Reading step %s of %s.", path.name, path.parent)
-        return path
+        return path, f"step {path.name} of {path.parent}." if _STEP.fullmatch(path.name) else None
     if not (steps := saved_steps(run)):
         raise UserError(f"{run} holds no checkpoint. Give a run's folder, one checkpoint in it, or a .pt file.")
     best = None if wants_latest else best_step(steps)
     chosen = best or steps[-1]
     aside = f" For step {steps[-1].name}, give {run / LATEST}." if chosen != steps[-1] else ""
-    log.info("Reading step %s of %s, its %s.%s", chosen.name, run, "best" if best else "latest", aside)
-    return chosen
+    return chosen, f"step {chosen.name} of {run}, its {'best' if best else 'latest'}.{aside}"
 
 
 def _means_latest(path: epath.Path) -> bool:
@@ -127,8 +124,12 @@ def read_manifest(path: epath.Path) -> dict[str, Any]:
 
 
 def read(path: epath.Path) -> Checkpoint:
-    """The weights and the manifest of the checkpoint that a path means (see `choose`)."""
-    return _read_step(choose(path))
+    """One checkpoint; of a run its best, or its latest if it never validated; and of RUN/latest its latest."""
+    chosen, description = _choose(path)
+    checkpoint = _read_step(chosen)
+    if description:
+        log.info("Read %s", description)
+    return checkpoint
 
 
 def _read_step(path: epath.Path) -> Checkpoint:
