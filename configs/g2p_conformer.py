@@ -1,4 +1,4 @@
-"""The sizes of NeMo's G2P-Conformer, for sentences or large lexicons.
+"""The sizes of NeMo's G2P-Conformer, for sentences or large lexicons. The training settings are our own.
 
 python -m unitjax.train --config=configs/g2p_conformer.py --config.data.path=DIR
 """

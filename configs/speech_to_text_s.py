@@ -13,6 +13,8 @@ def get_config() -> Config:
         model=ModelConfig.sized(
             layers=6, width=256, hidden=2048, heads=4, encoder_layers=12, share_decoder_input_output_embed=True, **rates
         ),
-        optimizer=OptimizerConfig(lr=2e-3, warmup_updates=10_000, clip_norm=10.0),
+        optimizer=OptimizerConfig(
+            lr=2e-3, warmup_updates=10_000, warmup_init_lr=0.0, adam_betas=(0.9, 0.999), clip_norm=10.0
+        ),
         train=TrainConfig(max_update=300_000, update_freq=8, keep_interval_updates=10),
     )

@@ -20,6 +20,7 @@ def get_config() -> Config:
             share_decoder_input_output_embed=True,
             attention_dropout=0.1,
             activation_dropout=0.1,
+            max_target_positions=3000,
         ),
         loss=LossConfig(label_smoothing=0.2),
         optimizer=OptimizerConfig(warmup_updates=10_000, clip_norm=10.0),

@@ -1,4 +1,4 @@
-"""SpeechLM's `fasttext2unit_l`.
+"""SpeechLM's `fasttext2unit_l`, under the recipe of the small model.
 
 python -m unitjax.train --config=configs/text_to_unit_l.py --config.data.path=DIR
 """

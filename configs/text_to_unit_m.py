@@ -1,4 +1,4 @@
-"""SpeechLM's `fasttext2unit_m`.
+"""SpeechLM's `fasttext2unit_m`, under the recipe of the small model.
 
 python -m unitjax.train --config=configs/text_to_unit_m.py --config.data.path=DIR
 """

@@ -3,16 +3,16 @@
 python -m unitjax.train --config=configs/translation_iwslt.py --config.data.path=DIR
 """
 
-import unitjax
-from unitjax.tasks.translation import Config
+from unitjax.tasks.translation import Config, DataConfig, ModelConfig, OptimizerConfig, TrainConfig
 
 
 def get_config() -> Config:
-    sizes = {"ffn_embed_dim": 1024, "attention_heads": 4}
-    model = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sizes.items()}
-    changes = {
-        "model": model | {"dropout": 0.3, "share_decoder_input_output_embed": True},
-        "optimizer": {"lr": 5e-4, "weight_decay": 1e-4},
-        "train": {"max_update": 50_000, "update_freq": 1},
-    }
-    return unitjax.load_config("translation_base", changes)
+    norms = {"encoder_normalize_before": False, "decoder_normalize_before": False}
+    return Config(
+        data=DataConfig(num_batch_buckets=12),
+        model=ModelConfig.sized(
+            layers=6, width=512, hidden=1024, heads=4, dropout=0.3, share_decoder_input_output_embed=True, **norms
+        ),
+        optimizer=OptimizerConfig(warmup_init_lr=0.0, weight_decay=1e-4, clip_norm=0.0),
+        train=TrainConfig(max_update=50_000, keep_interval_updates=5),  # the recipe sets no end
+    )
