@@ -23,11 +23,23 @@ from unitjax.options import Kernel, Natural, Precision, options, refuse_set
 
 T = TypeVar("T")
 
+_OUT_OF_MEMORY = (
+    "Out of memory. Lower max_tokens (in training, raise train.update_freq to match), or choose a smaller model."
+)
+
+
+@options
+class DirectionArguments:
+    source_lang: str | None = None
+    """The language that a translation model reads, if its .pt file does not record it."""
+    target_lang: str | None = None
+    """The language that it writes."""
+
 
 @options
 class ModelArguments:
     checkpoint: tuple[str, ...]
-    """A run's folder, one checkpoint in it, or a fairseq .pt file. Several, with commas, make an ensemble."""
+    """A run's folder (its best step), one checkpoint, or a fairseq .pt file. Several, with commas, are an ensemble."""
     precision: Precision = "auto"
     """The type of matrix products' operands; auto is bfloat16 where that is faster."""
     attention_kernel: Kernel = "auto"
@@ -38,9 +50,9 @@ class ModelArguments:
         return self.load(folder if any(Path(x).expanduser().is_file() for x in self.checkpoint) else None, task)
 
     def load(self, data: str | Path | None, task: str | None = None) -> Any:
-        from unitjax.tasks.registry import load
+        from unitjax.tasks.registry import load_model
 
-        model = load(self.checkpoint, data, precision=self.precision, attention_kernel=self.attention_kernel)
+        model = load_model(self.checkpoint, data, _named_languages(), self.precision, self.attention_kernel)
         if task not in (None, model.config.task):
             raise UserError(f"{self.checkpoint[0]} is a {model.config.task} model, and this needs a {task} one.")
         return model
@@ -119,6 +131,15 @@ def named_task() -> str:
     return parser.parse_known_args()[0].task
 
 
+def _named_languages() -> tuple[str | None, str | None]:
+    """The `DirectionArguments`, which are needed before the task is known. `parse_for_task` checks them afterwards."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for side in ("source", "target"):
+        parser.add_argument(f"--{side}-lang", f"--{side}_lang")
+    named = parser.parse_known_args()[0]
+    return named.source_lang, named.target_lang
+
+
 def parse_common(arguments: type[T], command: str) -> T:
     """The flags that a command has for every task. The checkpoint decides what the others are."""
     if {"-h", "--help"} & set(sys.argv):
@@ -138,6 +159,8 @@ def parse_for_task(arguments: type, command: str, task: str) -> Any:
         (task, tyro.conf.OmitArgPrefixes[own]),  # type: ignore[misc, valid-type]
         ("task", named, dataclasses.field(default=task)),
     ]
+    if task == "translation" and command != "preprocess":  # which has the languages among its own options
+        fields.insert(1, ("direction", tyro.conf.OmitArgPrefixes[DirectionArguments]))
     parsed: Any = parse(dataclasses.make_dataclass("All", fields, namespace={"__doc__": arguments.__doc__}), command)
     if parsed.task != task:
         raise UserError(f"The checkpoint is of the task {task}, not {parsed.task}.")
@@ -164,9 +187,13 @@ def run(main: Callable[[], int | None]) -> NoReturn:
     except OSError as error:
         _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
     except Exception as error:
-        if "RESOURCE_EXHAUSTED" in str(error):
-            _fail("Out of memory. Lower max_tokens; in training, raise train.update_freq to match.")
-        _fail(traceback.format_exc())
+        _fail(_OUT_OF_MEMORY if _is_out_of_memory(error) else traceback.format_exc())
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """NumPy, XLA on an accelerator and XLA on a CPU each say it in their own way."""
+    signs = ("resource_exhausted", "out of memory", "bad_alloc")
+    return isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in signs)
 
 
 def _hide_echoes() -> None:

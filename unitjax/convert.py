@@ -1,5 +1,9 @@
 """python -m unitjax.convert"""
 
+import dataclasses
+
+from tyro.conf import OmitArgPrefixes
+
 from unitjax import cli
 from unitjax.options import Count, options
 
@@ -9,20 +13,22 @@ class Arguments:
     """Writes a checkpoint that stands alone and holds only weights: from a fairseq .pt file, or from a run."""
 
     checkpoint: str
-    """A fairseq .pt file, a run's folder, or one checkpoint in it."""
+    """A fairseq .pt file, a run's folder for its best step, or one checkpoint in it."""
     output: str
     """The checkpoint folder to create."""
     data: str | None = None
-    """The folder of a .pt file's dictionaries, if they are not beside it."""
+    """The folder of a .pt file's dictionaries, if they are not beside it. Data in it is used to check them."""
     average: Count | None = None
     """Average this many of the run's last checkpoints."""
+    direction: OmitArgPrefixes[cli.DirectionArguments] = dataclasses.field(default_factory=cli.DirectionArguments)
 
 
 def main() -> None:
     arguments = cli.parse(Arguments, "convert")
     from unitjax.tasks.registry import export
 
-    export(arguments.checkpoint, arguments.output, data=arguments.data, average=arguments.average)
+    languages = arguments.direction.source_lang, arguments.direction.target_lang
+    export(arguments.checkpoint, arguments.output, data=arguments.data, average=arguments.average, languages=languages)
     print(f"Wrote {arguments.output}")
 
 

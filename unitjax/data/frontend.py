@@ -12,10 +12,12 @@ from unitjax.data.speech_config import SpecAugment, SpeechConfig, Transform
 from unitjax.data.yaml_file import needed
 from unitjax.errors import UserError
 
+_LOWEST_RATE = 1000
+
 
 def read_statistics(config: SpeechConfig, folder: Path) -> dict[str, list[float]] | None:
     """Global CMVN's mean and deviation, if any split uses them."""
-    if not any("global_cmvn" in (names or ()) for names in config.transforms.values()):
+    if config.use_audio_input or not any("global_cmvn" in (names or ()) for names in config.transforms.values()):
         return None
     if not config.global_cmvn.stats_npz_path:
         raise UserError(f"The global_cmvn transform in {folder} needs global_cmvn.stats_npz_path.")
@@ -31,14 +33,17 @@ def read_statistics(config: SpeechConfig, folder: Path) -> dict[str, list[float]
 
 
 class Frontend:
-    def __init__(self, config: SpeechConfig, statistics: dict[str, list[float]] | None):
-        if config.use_audio_input and any(config.transforms.values()):
-            raise UserError("transforms apply to features, so they cannot be used with use_audio_input.")
+    """Computes a model's input from one recording or array."""
+
+    def __init__(self, config: SpeechConfig, statistics: dict[str, list[float]] | None, *, own_rate: bool = False):
+        """With `own_rate`, the filterbanks of a recording are computed at its own rate, as in fairseq."""
+        self._own_rate = own_rate and not config.use_audio_input
         self.config = config
         self._statistics = {name: np.array(x, np.float32) for name, x in (statistics or {}).items()}
         self.rate = config.use_sample_rate if config.use_audio_input else config.sample_rate
         self._per_channel = 1 if config.use_audio_input else config.input_feat_per_channel
-        self.width = self._per_channel * config.input_transformed_channels
+        channels = config.input_channels if config.use_audio_input else config.input_transformed_channels
+        self.width = self._per_channel * channels
 
     def features(self, source: np.ndarray | Audio) -> np.ndarray:
         """Before the transforms. An array with one axis is a waveform at the configured rate."""
@@ -46,16 +51,21 @@ class Frontend:
         if isinstance(source, np.ndarray) and source.ndim == 1:
             source = Audio(source[:, None], self.rate)
         if isinstance(source, Audio):
-            samples = source.at(self.rate)
+            rate = source.rate if self._own_rate else self.rate
+            if rate < _LOWEST_RATE:
+                raise UserError(f"its rate is {rate} Hz, too low for filterbanks.")
+            samples = source.at(rate)
             samples = samples.mean(1, keepdims=True) if config.input_channels == 1 else samples
             if not config.use_audio_input:
-                samples = np.hstack([filterbank(channel, self.rate, self._per_channel) for channel in samples.T])
+                samples = np.hstack([filterbank(channel, rate, self._per_channel) for channel in samples.T])
             source = samples
         if source.shape[1:] != (expected := self._per_channel * config.input_channels,):
             raise UserError(
                 f"it gives features of shape {source.shape}, but input_feat_per_channel x input_channels is {expected}."
             )
-        return (source - source.mean()) / np.sqrt(source.var() + 1e-5) if config.standardizes else source
+        if config.standardizes and len(source):
+            return (source - source.mean()) / np.sqrt(source.var() + 1e-5)
+        return source
 
     def transformed(self, x: np.ndarray, names: Sequence[Transform], seed: Any) -> np.ndarray:
         config = self.config
@@ -74,6 +84,8 @@ class Frontend:
                 x = spec_augment(x, config.specaugment, np.random.default_rng(seed))
         if x.shape[1] != self.width:
             raise UserError("delta_deltas must be among the transforms of every split, or of none.")
+        if not np.isfinite(x).all():
+            raise UserError("its features are not finite.")
         return x.astype(np.float32)
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -20,6 +21,8 @@ from unitjax.data.text import Shard, cached_text
 from unitjax.errors import UserError
 from unitjax.files import read_lines
 from unitjax.options import Count, Natural, Subwords, options
+
+log = logging.getLogger(__name__)
 
 _FEWEST_TO_JUDGE = 10
 
@@ -46,23 +49,32 @@ class Pair(NamedTuple):
     source: str
     target: str
 
+    def agrees_with(self, source: str | None, target: str | None) -> bool:
+        """Whether it has each of the languages that are given."""
+        return source in (None, self.source) and target in (None, self.target)
 
-def infer_pair(folder: Path, split: str, source: str | None = None, target: str | None = None) -> Pair:
-    """From names such as train.de-en.de.idx or train.de. A language that is given may turn the pair round."""
-    if source and target:
-        return Pair(source, target)
-    pairs = set()
-    for path in folder.iterdir():
-        if match := re.fullmatch(rf"{re.escape(split)}\.([\w-]+)\.([\w-]+?)(\.idx)?", path.name):
+
+def named_pairs(folder: Path, split: str | None = None) -> set[Pair]:
+    """The directions that names such as train.de-en.de.idx state, in one split or in any."""
+    pairs, stem = set(), re.escape(split) if split else ".+?"
+    for path in folder.glob("*"):
+        if match := re.fullmatch(rf"{stem}\.([\w-]+)\.([\w-]+?)(\.idx)?", path.name):
             both, own = match[1], match[2]
             if both.startswith(f"{own}-"):
                 pairs.add(Pair(own, both[len(own) + 1 :]))
             elif both.endswith(f"-{own}"):
                 pairs.add(Pair(both[: -len(own) - 1], own))
+    return pairs
+
+
+def infer_pair(folder: Path, split: str, source: str | None = None, target: str | None = None) -> Pair:
+    """From names such as train.de-en.de.idx or train.de. A language that is given may turn the pair round."""
+    if source and target:
+        return Pair(source, target)
     names = corpus.file_channels(folder, split)
     if len(names) == 1:
         names = sorted({*names, *corpus.dictionary_channels(folder)})
-    pairs = pairs or set(itertools.starmap(Pair, itertools.combinations(names, 2)))
+    pairs = named_pairs(folder, split) or set(itertools.starmap(Pair, itertools.combinations(names, 2)))
     if source or target:
         both_ways = pairs | {Pair(second, first) for first, second in pairs}
         pairs = {pair for pair in both_ways if source == pair.source or target == pair.target}
@@ -122,6 +134,8 @@ def new_dictionaries(
 
     if joined and not any(given):
         return [counted([*sides[0], *sides[1]])] * 2
+    for path, side in zip(given, sides, strict=True):
+        log.info("Using %s", path or f"a dictionary counted from {side[0].origin}")
     dictionaries = [Dictionary.load(path) if path else counted(side) for path, side in zip(given, sides, strict=True)]
     return [Dictionary.union(dictionaries)] * 2 if joined else dictionaries
 

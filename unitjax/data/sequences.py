@@ -51,6 +51,7 @@ class SequenceExamples:
 
     def read(self, indices: np.ndarray, width: int, epoch: int) -> Arrays:
         arrays = self._split.sources.read(indices, self._source_widths[width], epoch)
+        indices = np.where(arrays["source_lengths"] > 0, indices, -1)  # a source that was left out counts for nothing
         arrays |= decoder_arrays(self._split.targets, indices, self._steps[width], self._per_step)
         if "start" in arrays:
             arrays["previous"][:, :, 0] = arrays["start"][:, None]

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -119,6 +119,7 @@ def named_dictionary(folder: Path, name: str | None, task: str) -> Dictionary:
         raise UserError(
             f"{folder} has no {name}. To make it, run: python -m unitjax.preprocess --task={task} --data={folder}"
         )
+    log.info("Using %s", path)
     return Dictionary.load(path)
 
 
@@ -140,26 +141,60 @@ def speaker_vectors(manifest: Manifest, config_yaml: str) -> tuple[Sequence[Any]
 class Recordings:
     """One manifest's inputs."""
 
-    def __init__(self, manifest: Manifest, frontend: Frontend, transforms: Sequence[Transform], config_yaml: str):
-        self.manifest, self._frontend, self._transforms = manifest, frontend, transforms
+    def __init__(
+        self,
+        manifest: Manifest,
+        frontend: Frontend,
+        transforms: Sequence[Transform],
+        config_yaml: str,
+        *,
+        skip_bad: bool = False,
+    ):
+        """With `skip_bad`, a row that cannot be used is reported and read as empty.
+
+        That is how training meets them: looking for them first would take a whole pass over the audio.
+        """
+        self.manifest, self._frontend, self._transforms, self._skip_bad = manifest, frontend, transforms, skip_bad
         self.locations = manifest.column("audio", "src_audio")
         self.root = find_root(manifest, next(iter(self.locations), None), config_yaml, SpeechConfig)
+        self.left_out: set[int] = set()
         self._kept: dict[int, np.ndarray] = {}
         self._room = _KEPT_BYTES
-        self._check_files()
+        self._check_files(range(len(manifest)))
         self.sizes = self._measure()
 
     def read(self, index: int, seed: Any) -> np.ndarray:
-        features = self._features(index)
-        with located(self.manifest, index):
-            if not 0 < len(features) <= self.sizes[index] + _SLACK:
-                raise UserError(f"it has {len(features)} frames, not {self.sizes[index]}. Mend or remove n_frames.")
-            return self._frontend.transformed(features[: self.sizes[index]], self._transforms, seed)
+        """One row's input [frame, feature]."""
+        with self._skipping(index):
+            features, size = self._features(index), self.sizes[index]
+            with located(self.manifest, index):
+                if not len(features):
+                    raise UserError("it is empty, or shorter than one frame.")
+                if len(features) > size + _SLACK:
+                    raise UserError(f"it has {len(features)} frames, not {size}. Mend or remove n_frames.")
+                return self._frontend.transformed(features[:size], self._transforms, seed)
+        return np.empty((0, self._frontend.width), np.float32)
 
-    def _check_files(self) -> None:
+    @contextlib.contextmanager
+    def _skipping(self, index: int) -> Iterator[None]:
+        """Counts a row's fault instead of raising it, if that is wanted and most rows are still good."""
+        try:
+            yield
+        except UserError as error:
+            if not self._skip_bad:
+                raise
+            self._check_files([index])  # a disk that went away is not one bad row
+            if index not in self.left_out:
+                self.left_out.add(index)
+                count = f"{len(self.left_out)} of {len(self.manifest)} rows so far"
+                if len(self.left_out) > len(self.manifest) / 2:
+                    raise UserError(f"{error} That is too many to leave out ({count}).") from None
+                log.warning("%s It is left out (%s).", error, count)
+
+    def _check_files(self, rows: Iterable[int]) -> None:
         """So that a missing one does not stop a run hours in."""
-        files = {audio.split_location(x)[0]: row for row, x in enumerate(self.locations) if isinstance(x, str)}
-        for name, row in files.items():
+        paths = ((row, self.locations[row]) for row in rows)
+        for name, row in {audio.split_location(x)[0]: row for row, x in paths if isinstance(x, str)}.items():
             if not name:
                 raise UserError(f"{self.manifest.place(row)}: the audio column is empty.")
             if not (path := self.root / Path(name).expanduser()).is_file():
@@ -181,13 +216,22 @@ class Recordings:
     def _measure(self) -> np.ndarray:
         """The manifest's own numbers, if a sample bears them out. Some manifests count samples instead."""
         count = len(self.manifest)
+        sample = np.unique(np.linspace(0, count - 1, min(count, _CHECKED_ROWS), dtype=int))
+        measured = {index: self._frames(index) for index in sample.tolist()}
+        if set(measured.values()) == {None}:
+            self._features(0)  # raises: the fault is in the settings, and not in a row
         if (stated := self.manifest.get("n_frames", "src_n_frames")) and all(str(x).isdecimal() for x in stated):
             sizes = np.array([min(int(size), 2**31 - 1) for size in stated], np.int32)
-            sample = np.unique(np.linspace(0, count - 1, _CHECKED_ROWS, dtype=int))
-            if all(0 <= sizes[index] - len(self._features(index)) <= _SLACK for index in sample):
+            if all(frames is None or 0 <= sizes[index] - frames <= _SLACK for index, frames in measured.items()):
                 return sizes
             log.info("n_frames in %s does not count feature frames, so every row is measured.", self.manifest.path)
-        return np.array([len(self._features(index)) for index in range(count)], np.int32)
+        return np.array([measured.get(index) or self._frames(index) or 0 for index in range(count)], np.int32)
+
+    def _frames(self, index: int) -> int | None:
+        """A row's length, or None if it is left out."""
+        with self._skipping(index):
+            return len(self._features(index))
+        return None
 
 
 class Utterances:

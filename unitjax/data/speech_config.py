@@ -94,7 +94,17 @@ class SpeechConfig(Section):
         for name in ("bpe_tokenizer", "global_cmvn", "vocoder"):
             if isinstance(content.get(name), Mapping):
                 content[name] = _with_found_paths(content[name], path.parent)
+        if all(isinstance(content.get(name), Mapping) for name in ("transforms", "feature_transforms")):
+            parts = [cls.parse(file, {"transforms": content.pop(x)}) for x in ("transforms", "feature_transforms")]
+            content["transforms"] = {  # fairseq applies one list after the other
+                split: [x for part in parts for x in part.feature_transforms(split, training=_trains(split))]
+                for split in [*parts[0].transforms, *parts[1].transforms]
+            }
         return cls.parse(file, content)
+
+    def with_defaults(self, values: Mapping[str, Any]) -> Self:
+        """A copy that has `values` for those of its keys that the file leaves out."""
+        return self.model_copy(update={name: x for name, x in values.items() if name not in self.model_fields_set})
 
     @property
     def standardizes(self) -> bool:
@@ -114,7 +124,9 @@ class SpeechConfig(Section):
         return next((choice for choice in choices if choice is not None), [])
 
     def input_transforms(self, split: str, trained_on: str, *, training: bool) -> list[Transform]:
-        """An input that no entry covers is still normalised as the training data was."""
+        """The transforms to apply. An input that no entry covers is still normalised as the training data was."""
+        if self.use_audio_input:  # fairseq's scripts write transforms even then, and it applies none
+            return []
         if training or any(self.transforms.get(name) is not None for name in (split, "_eval", "*")):
             return self.feature_transforms(split, training=training)
         return [name for name in self.feature_transforms(trained_on, training=True) if name != "specaugment"]
@@ -156,6 +168,11 @@ class TextToUnitConfig(SpeechConfig):
             raise UserError(
                 f"A model with {name} needs {name}_min and {name}_max under features in the YAML file."
             ) from None
+
+
+def _trains(split: str) -> bool:
+    """fairseq tells a training split by its name."""
+    return split.startswith(("train", "_train"))
 
 
 def without_folders(settings: Any) -> Any:

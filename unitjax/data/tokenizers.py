@@ -1,7 +1,7 @@
 """From text as people write it to a dictionary's symbols, and back."""
 
 import base64
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +34,12 @@ def embedded_model(subwords: BpeTokenizer, folder: Path) -> str | None:
     return base64.b64encode(
         needed(folder, subwords.sentencepiece_model, "the SentencePiece model").read_bytes()
     ).decode()
+
+
+def tokenizer_differs(subwords: BpeTokenizer, folder: Path, assets: Mapping[str, Any]) -> bool:
+    """Whether a YAML file splits words in another way than the model with these assets."""
+    trained = assets["settings"].get("bpe_tokenizer", {}).get("bpe"), assets["sentencepiece"]
+    return (subwords.bpe, embedded_model(subwords, folder)) != trained
 
 
 class Tokenizer:

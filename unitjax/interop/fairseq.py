@@ -1,5 +1,6 @@
 """What all fairseq checkpoints share: where their settings, weights and dictionaries are."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +9,14 @@ import numpy as np
 from unitjax.data.dictionary import Dictionary
 from unitjax.errors import UserError
 from unitjax.files import in_any_case
+from unitjax.interop import names
 from unitjax.interop.inert import plain
 from unitjax.interop.torch_file import TorchFile
 from unitjax.interop.weights import Weights, renamed
+
+log = logging.getLogger(__name__)
+
+Languages = tuple[str | None, str | None]  # the source and the target, where they are known
 
 _BOOKKEEPING = ("version", "_float_tensor")
 
@@ -24,7 +30,11 @@ _OLD_NAMES = {
 
 
 class FairseqCheckpoint(Weights):
-    def __init__(self, path: Path):
+    """The weights, settings and names in a .pt file."""
+
+    def __init__(self, path: Path, given_languages: Languages = (None, None)):
+        """`given_languages` are the user's word on a translation model that does not record its direction."""
+        self.given_languages = given_languages
         file = TorchFile(path)
         root = plain(file.root)
         state = plain(root.get("model")) if isinstance(root, dict) else None
@@ -33,31 +43,36 @@ class FairseqCheckpoint(Weights):
         super().__init__(path, _current_names(file.arrays(state, skip=_BOOKKEEPING)))
 
         # Hydra's groups and older flat arguments become one table; the task has the last word on its options.
-        groups = plain(root.get("cfg"))
-        parts = [groups.get(name) for name in ("model", "criterion", "task")] if isinstance(groups, dict) else []
+        groups, flat = _table(root.get("cfg")), _table(root.get("args"))
+        model, criterion, task = (_table(groups.get(name)) for name in ("model", "criterion", "task"))
         self.settings: dict[str, Any] = {}
-        for part in map(plain, [root.get("args"), *parts]):
-            for name, node in part.items() if isinstance(part, dict) else ():
-                value = plain(node)
-                if isinstance(value, str | int | float) and not str(value).startswith(("${", "???")):
-                    self.settings[name] = value
-                elif name in ("encoder", "decoder") and isinstance(value, dict):
-                    inner = ((f"{name}_{key}", plain(each)) for key, each in value.items())
-                    self.settings |= {key: each for key, each in inner if isinstance(each, int | float)}
+        for name, value in (item for part in (flat, model, criterion, task) for item in part.items()):
+            if _is_set(value):
+                self.settings[name] = value
+            elif name in ("encoder", "decoder"):
+                self.settings |= {f"{name}_{key}": x for key, x in _table(value).items() if isinstance(x, int | float)}
+        self.architectures = {str(x) for x in (model.get("_name"), self.settings.get("arch")) if _is_set(x)}
+        self._tasks = {str(x) for x in (task.get("_name"), self.settings.get("task")) if _is_set(x)}
+        speakers = {name: row for name, row in _table((model or flat).get("speaker_to_id")).items() if _is_set(row)}
+        self.speakers = [str(name) for name in speakers]  # fairseq numbers them in this order
 
     def task(self) -> str:
-        """Which of our tasks the weights are for. The stored names of tasks have changed over time."""
-        if any("feature_extractor." in name for name in self.weights):
-            raise UserError(f"{self.path} is an audio encoder. Give it as --encoder, or to unitjax.load_encoder.")
-        if "encoder.pos_emb_alpha" in self.weights:
-            return "text_to_unit"
-        if any(name.startswith("encoder.subsample.") for name in self.weights):
-            return "speech_to_unit" if self.settings.get("target_is_code") else "speech_to_text"
-        return "translation" if "encoder.embed_tokens.weight" in self.weights else "dialogue"
+        """Which of our tasks the model is for."""
+        return names.our_task(self.architectures, self._tasks, self.path)
 
-    def find(self, name: str, data: Path | None) -> Path:
-        """A file that the checkpoint was trained with. One beside it comes first, since that is surely its own."""
-        folders = [self.path.parent, *([data] if data else [])]
+    def require(self, *options: str) -> None:
+        """Refuses a file without options that the weights cannot settle."""
+        for name in options:
+            if name not in self.settings:
+                raise UserError(f"{self.path} does not record {name}, and its weights do not show it.")
+
+    def folders(self, data: Path | None) -> list[Path]:
+        """Where to look for the files that it was trained with. Those beside it are surely its own, so come first."""
+        return list(dict.fromkeys([self.path.parent, *([data] if data else [])]))
+
+    def locate(self, name: str, data: Path | None) -> Path:
+        """A file that the checkpoint was trained with."""
+        folders = self.folders(data)
         for path in (in_any_case(folder / each) for folder in folders for each in (name, Path(name).name)):
             if path and path.is_file():
                 return path
@@ -65,6 +80,12 @@ class FairseqCheckpoint(Weights):
             f"{self.path} needs its {Path(name).name}, which is not in {' or '.join(map(str, folders))}. "
             "Put it beside the checkpoint, or name its folder with --data."
         )
+
+    def find(self, name: str, data: Path | None) -> Path:
+        """Locates a file that will be used, and says which one it is."""
+        path = self.locate(name, data)
+        log.info("Using %s", path)
+        return path
 
     def dictionary(self, name: str, data: Path | None, table: str) -> Dictionary:
         path = self.find(name, data)
@@ -77,6 +98,17 @@ class FairseqCheckpoint(Weights):
                 f"{self.shape(table, 0)}. Put its own dictionaries beside it."
             )
         return dictionary
+
+
+def _table(node: Any) -> dict[Any, Any]:
+    """A pickled namespace or mapping as a dict of plain values. Anything else is empty."""
+    content = plain(node)
+    return {name: plain(value) for name, value in content.items()} if isinstance(content, dict) else {}
+
+
+def _is_set(value: Any) -> bool:
+    """Whether it is a plain value, as opposed to nothing, a group, or Hydra's reference to another option."""
+    return isinstance(value, str | int | float) and not str(value).startswith(("${", "???"))
 
 
 def _current_names(weights: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -20,6 +20,7 @@ def read_config(checkpoint: FairseqCheckpoint) -> dict[str, dict[str, Any]]:
         raise UserError(f"{checkpoint.path} has a postnet, which its loss never trained. It is not supported.")
     if settings.get("n_frames_per_step", 1) != 1:
         raise UserError(f"{checkpoint.path} has an n_frames_per_step above 1, which text to units does not support.")
+    checkpoint.require("encoder_attention_heads", "decoder_attention_heads")
     model = {field.name: settings[field.name] for field in dataclasses.fields(ModelConfig) if field.name in settings}
     model["use_energy"] = settings.get("use_energe", False)
     # The original applies each limit to the other side.
@@ -27,6 +28,12 @@ def read_config(checkpoint: FairseqCheckpoint) -> dict[str, dict[str, Any]]:
     model["max_target_positions"] = settings.get("max_source_positions", ModelConfig.max_target_positions)
     loss: dict[str, Any] = {name: settings[name] for name in ("label_smoothing", "dur_loss_weight") if name in settings}
     return {"data": {"path": ""}, "model": model, "loss": loss}
+
+
+def contour_ranges(checkpoint: FairseqCheckpoint, model: ModelConfig) -> dict[str, float]:
+    """The ranges of pitch and energy that the model's bins were trained with, under their names in the YAML file."""
+    names = (f"{contour}_{end}" for contour in model.contours for end in ("min", "max"))
+    return {name: checkpoint.settings[name] for name in names if name in checkpoint.settings}
 
 
 def read_params(checkpoint: FairseqCheckpoint, model: ModelConfig) -> dict[str, np.ndarray]:

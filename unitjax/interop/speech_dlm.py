@@ -3,6 +3,7 @@
 Task and criterion names are ignored, since they have changed over time. The weights settle every size.
 """
 
+import logging
 import re
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ from unitjax.data.dictionary import Dictionary
 from unitjax.errors import UserError
 from unitjax.interop.fairseq import FairseqCheckpoint
 from unitjax.models.stack import FIRST_POSITION
+
+log = logging.getLogger(__name__)
 
 _EMBEDDING, _POSITIONS = "decoder.embed_tokens.weight", "decoder.embed_positions.weight"
 _CROSS = "cross_channel_attn"
@@ -33,18 +36,13 @@ _UNCHANGED = {
 
 
 def read_config(checkpoint: FairseqCheckpoint) -> dict[str, dict[str, Any]]:
-    if _EMBEDDING not in checkpoint.weights or any(name.startswith("encoder.") for name in checkpoint.weights):
-        raise UserError(
-            f"{checkpoint.path} is not a speech_dlm, transformer, "
-            "s2t_transformer, s2ut_transformer or fasttext2unit checkpoint."
-        )
+    checkpoint.require("decoder_attention_heads")
     settings = checkpoint.settings
     config = {
         group: {name: settings[name] for name in names if name in settings} for group, names in _UNCHANGED.items()
     }
     data, model, loss = config["data"], config["model"], config["loss"]
     model |= _architecture(checkpoint)
-    model.setdefault("decoder_attention_heads", max(model["decoder_embed_dim"] // 64, 1))
     model["activation_dropout"] = settings.get("activation_dropout") or settings.get("relu_dropout", 0.0)
     if not model["decoder_learned_pos"] and model.get("max_target_positions") == data.get("tokens_per_sample"):
         model["max_target_positions"] = None  # fairseq's default, which forgets to count the BOS
@@ -133,7 +131,7 @@ def read_dictionaries(
     checkpoint: FairseqCheckpoint, channels: list[str] | None, data: Path | None
 ) -> dict[str, Dictionary]:
     """Those beside the file come first: they are the checkpoint's own, while the data's may be in another order."""
-    folders = [checkpoint.path.parent, *([data] if data else [])]
+    folders = checkpoint.folders(data)
     for folder in folders:
         paths = {
             channel: dictionary_path(folder, channel) for channel in sorted(channels or dictionary_channels(folder))
@@ -146,4 +144,5 @@ def read_dictionaries(
             f"{checkpoint.path} needs the dictionaries it was trained with ({wanted}), which are not in "
             f"{' or '.join(map(str, folders))}. Put them beside it, or name their folder with --data."
         )
+    log.info("Using %s", ", ".join(map(str, paths.values())))
     return {channel: checkpoint.check_size(Dictionary.load(path), path, _EMBEDDING) for channel, path in paths.items()}

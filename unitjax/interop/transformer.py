@@ -1,14 +1,14 @@
 """fairseq's `transformer`, `s2t_transformer` and `s2ut_transformer` as our settings and weights."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from unitjax.data import corpus, pairs
-from unitjax.data.dictionary import Dictionary
+from unitjax.data.speech_config import SpeechConfig
 from unitjax.errors import UserError
 from unitjax.interop.fairseq import FairseqCheckpoint
 from unitjax.models.encoder_decoder import Head
@@ -17,7 +17,19 @@ from unitjax.models.stack import FIRST_POSITION
 Params = dict[str, np.ndarray]
 
 _SUBSAMPLER = "encoder.subsample.conv_layers"
-_UNSUPPORTED = ("cross_self_attention", "no_cross_attention", "adaptive_input", "no_decoder_final_norm")
+_UNSUPPORTED = (
+    "adaptive_input",
+    "adaptive_softmax_cutoff",
+    "base_layers",
+    "cross_self_attention",
+    "merge_src_tgt_embed",
+    "no_cross_attention",
+    "no_decoder_final_norm",
+    "scale_attn",
+    "scale_fc",
+    "scale_heads",
+    "scale_resids",
+)
 
 
 def read_config(checkpoint: FairseqCheckpoint, model_class: Any) -> dict[str, dict[str, Any]]:
@@ -28,6 +40,7 @@ def read_config(checkpoint: FairseqCheckpoint, model_class: Any) -> dict[str, di
             raise UserError(f"{checkpoint.path} was trained with {name}, which is not supported.")
     if settings.get("conv_version", "s2t_transformer") != "s2t_transformer":
         raise UserError(f"{checkpoint.path} has the subsampler {settings['conv_version']}, which is not supported.")
+    checkpoint.require("encoder_attention_heads", "decoder_attention_heads")
     model = {"max_source_positions": 1024, **settings}
     model["activation_dropout"] = settings.get("activation_dropout") or settings.get("relu_dropout", 0.0)
     for side, limit in (("encoder", "max_source_positions"), ("decoder", "max_target_positions")):
@@ -36,6 +49,8 @@ def read_config(checkpoint: FairseqCheckpoint, model_class: Any) -> dict[str, di
         model[f"{side}_layers"], model[f"{side}_learned_pos"] = len(layers), positions in weights
         model[f"{side}_ffn_embed_dim"], model[f"{side}_embed_dim"] = (checkpoint.shape(first, axis) for axis in (0, 1))
         model[f"{side}_normalize_before"] = f"{side}.layer_norm.weight" in weights
+        if settings.get(f"{side}_normalize_before") and not model[f"{side}_normalize_before"]:
+            raise UserError(f"{checkpoint.path} has {side}_normalize_before but no final norm, which is not supported.")
         if positions in weights:
             model[limit] = checkpoint.shape(positions, 0) - FIRST_POSITION
     model["share_decoder_input_output_embed"] = _tied(checkpoint, "decoder")
@@ -66,13 +81,26 @@ def read_params(checkpoint: FairseqCheckpoint, model: Any, heads: Sequence[Head]
     return params
 
 
-def read_pair(checkpoint: FairseqCheckpoint, data: Path | None) -> tuple[pairs.Pair, list[Dictionary]]:
-    source, target = (checkpoint.settings.get(f"{side}_lang") for side in ("source", "target"))
-    pair = pairs.infer_pair(data or checkpoint.path.parent, "train", source, target)
-    return pair, [
-        checkpoint.dictionary(corpus.dictionary_path(Path(), language).name, data, f"{side}.embed_tokens.weight")
-        for language, side in zip(pair, ("encoder", "decoder"), strict=True)
-    ]
+def input_layout(checkpoint: FairseqCheckpoint, settings: SpeechConfig, yaml: Path) -> dict[str, int]:
+    """A speech model's input_feat_per_channel and input_channels, as the checkpoint has them and not by default."""
+    weight = checkpoint.weights.get(f"{_SUBSAMPLER}.0.weight")
+    if weight is None or weight.ndim != 3:
+        raise UserError(f"{checkpoint.path} has no convolution {_SUBSAMPLER}.0.")
+    width, copies = weight.shape[1], settings.input_transformed_channels // settings.input_channels
+    stated = settings.model_dump(include={"input_feat_per_channel", "input_channels"}, exclude_unset=True)
+    bins = int(checkpoint.settings.get("input_feat_per_channel") or width // settings.input_transformed_channels or 1)
+    recorded = {"input_feat_per_channel": bins, "input_channels": width // bins}
+    # fairseq counts deltas among the channels or the features, and we count both before the transforms.
+    counting = "input_feat_per_channel" if recorded["input_channels"] % copies else "input_channels"
+    layout = recorded | {counting: recorded[counting] // copies}
+    for name, value in stated.items():
+        if value not in (recorded[name], layout[name]):
+            raise UserError(f"{yaml} sets {name} to {value}, but {checkpoint.path} was trained with {recorded[name]}.")
+    if math.prod(layout.values()) * copies != width:
+        raise UserError(
+            f"{checkpoint.path} reads {width} features a frame, which the transforms of {yaml} cannot give."
+        )
+    return layout
 
 
 def _layers(checkpoint: FairseqCheckpoint, prefix: str) -> list[str]:

@@ -12,6 +12,7 @@ from unitjax.errors import UserError, optional
 from unitjax.files import read_json, refuse_pointer
 from unitjax.interop.fairseq import FairseqCheckpoint
 from unitjax.interop.inert import plain
+from unitjax.interop.names import AUDIO_ENCODERS
 from unitjax.interop.torch_file import TorchFile
 from unitjax.interop.weights import Weights, renamed
 from unitjax.models.wav2vec import Architecture
@@ -67,8 +68,14 @@ def read_encoder(name: str, layer: int | None) -> tuple[Architecture, dict[str, 
     """From a fairseq file, a transformers folder, or a name on the hub. By default, with half of its layers."""
     path = Path(name).expanduser()
     if path.is_file():
-        weights: Weights = FairseqCheckpoint(path)
-        own = known_options(_FairseqSettings, weights.settings, path)  # type: ignore[attr-defined]
+        checkpoint = FairseqCheckpoint(path)
+        if others := checkpoint.architectures - set(AUDIO_ENCODERS):
+            raise UserError(
+                f"{name} is not a wav2vec 2.0 or HuBERT model from before fine-tuning: its architecture is "
+                f"{min(others)}, and not {' or '.join(AUDIO_ENCODERS)}."
+            )
+        weights: Weights = checkpoint
+        own = known_options(_FairseqSettings, checkpoint.settings, path)
         strides, heads, activation = own.strides(), own.encoder_attention_heads, own.activation_fn
         norm_first, epsilon, rate = own.layer_norm_first, 1e-5 if own.normalize else None, own.sample_rate
     else:

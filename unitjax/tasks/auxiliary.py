@@ -35,16 +35,22 @@ def gather_assets(multitask: Multitask | None, known: Mapping[str, str]) -> Asse
     for name, task in multitask.tasks.items() if multitask else ():
         assert multitask
         key = f"auxiliary.{name}"
-        if key not in known and not multitask.dictionary_path(name).is_file():
-            raise UserError(
-                f"{multitask.file.place([name, 'dict'])}: {task.dictionary} does not exist. "
-                "preprocess makes it, given --task and --multitask-config-yaml."
-            )
-        assets["dictionaries"][key] = known.get(key) or Dictionary.load(multitask.dictionary_path(name)).text()
+        if key not in known:
+            log.info("Using %s", _dictionary_file(multitask, name))
+        assets["dictionaries"][key] = known.get(key) or Dictionary.load(_dictionary_file(multitask, name)).text()
         settings = task.model_dump(exclude_defaults=True, exclude={"data", "dictionary", *(task.model_extra or ())})
         model = embedded_model(task.bpe_tokenizer, multitask.file.path.parent)
         assets["tasks"][name] = {"settings": without_folders(settings), "sentencepiece": model}
     return assets
+
+
+def _dictionary_file(multitask: Multitask, name: str) -> Path:
+    if not (path := multitask.dictionary_path(name)).is_file():
+        raise UserError(
+            f"{multitask.file.place([name, 'dict'])}: {multitask.tasks[name].dictionary} does not exist. "
+            "preprocess makes it, given --task and --multitask-config-yaml."
+        )
+    return path
 
 
 def of_fairseq(checkpoint: FairseqCheckpoint, data: Path | None) -> Multitask | None:
@@ -53,7 +59,9 @@ def of_fairseq(checkpoint: FairseqCheckpoint, data: Path | None) -> Multitask | 
         return None
     try:
         multitask = Multitask(checkpoint.find(name, data))
-        gather_assets(multitask, {"target": ""})
+        for task in multitask.tasks:
+            _dictionary_file(multitask, task)
+            embedded_model(multitask.tasks[task].bpe_tokenizer, multitask.file.path.parent)
     except UserError as error:
         log.warning("The auxiliary tasks are left out. %s", error)
         checkpoint.discard(*{key.partition(".")[0] + "." for key in checkpoint.weights} - {"encoder.", "decoder."})

@@ -9,6 +9,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
+import jax
+
 from unitjax import runtime
 from unitjax.command_options import COMMANDS
 from unitjax.data.dictionary import Dictionary
@@ -22,6 +24,7 @@ from unitjax.options import flatten
 from unitjax.recipes import override
 from unitjax.sharding import device_mesh, place
 from unitjax.tasks import registry
+from unitjax.tasks.dictionary_check import warn_if_guessing as warn_if_guessing
 from unitjax.training import loop
 from unitjax.training.checkpoints import Checkpoint
 from unitjax.training.run import Run, as_json
@@ -33,6 +36,7 @@ Assets = dict[str, Any]  # plain JSON: all that a model needs besides its config
 Dictionaries = Mapping[str, Dictionary]
 
 _PARENT = "train.finetune_from_model"
+_TRAINING_BYTES = 16  # for a parameter, its gradient and its two moments, in float32
 NOT_ARCHITECTURE = {"dropout", "attention_dropout", "activation_dropout", "var_pred_dropout", "checkpoint_activations"}
 MAY_CHANGE = (
     loop.MAY_CHANGE
@@ -74,7 +78,9 @@ class Task(abc.ABC):
             run.check_config(config, MAY_CHANGE)
             parent = cls._read_parent(config, run)
             task, training, validation, example = cls.for_training(config, numerics, run, parent)
+            _check_memory(task.blueprint)
             if parent:
+                task.adapt(parent)
                 task.blueprint.check(parent.params, parent.origin)
             example_file = run.path / COMMANDS[config.task].example
             job = loop.Job(
@@ -97,7 +103,10 @@ class Task(abc.ABC):
             run.refuse(f"its checkpoint records no {_PARENT}")
         if run.saved or not config.train.finetune_from_model:
             return None
-        parent = registry.read_checkpoint(config.train.finetune_from_model, cls.dictionary_folder(config.data))
+        languages = getattr(config.data, "source_lang", None), getattr(config.data, "target_lang", None)
+        parent = registry.read_checkpoint(
+            config.train.finetune_from_model, cls.dictionary_folder(config.data), languages
+        )
         if (task := parent.manifest["task"]) != config.task:
             raise UserError(f"{parent.origin} is a {task} model, so {config.task} cannot start from it.")
         theirs, ours = (cls.architecture(each.model) for each in (cls.Config(**parent.manifest["config"]), config))
@@ -109,6 +118,9 @@ class Task(abc.ABC):
         ]:
             raise UserError(f"{parent.origin} is another architecture. To start from it, add: {' '.join(flags)}")
         return parent
+
+    def adapt(self, parent: Checkpoint) -> None:  # noqa: B027
+        """Changes in place those weights of the parent that this model needs in another form."""
 
     @classmethod
     def dictionary_folder(cls, data: Any) -> PathLike | None:
@@ -164,6 +176,11 @@ class RowTask(Task):
     def gather_assets(cls, config: Any, inherited: Assets | None) -> Assets:
         """From the data folder, but with the symbols of the `inherited` assets of a run or its parent."""
 
+    @classmethod
+    def inherit(cls, config: Any, parent: Assets) -> Assets:
+        """What a new run keeps of the assets of the model that it fine-tunes."""
+        return parent
+
     @abc.abstractmethod
     def has_split(self, data: Any, split: str) -> bool: ...
 
@@ -182,10 +199,10 @@ class RowTask(Task):
 
     @classmethod
     def for_training(cls, config: Any, numerics: Numerics, run: Run, parent: Checkpoint | None) -> Training:
-        data, earlier = config.data, run.saved or (parent and parent.manifest)
+        data, earlier = config.data, run.saved["assets"] if run.saved else None
         if data.path is None:
             log.info("Using a small generated corpus. Set data.path to use your own.")
-        assets = cls.gather_assets(config, earlier["assets"] if earlier else None)
+        assets = cls.gather_assets(config, cls.inherit(config, parent.manifest["assets"]) if parent else earlier)
         if run.saved and (changed := _differences(run.saved["assets"], assets)):
             run.refuse(f"the data's settings differ in {changed[0]}")
         task = cls(config, assets, numerics)
@@ -240,14 +257,19 @@ def parse_dictionaries(assets: Assets) -> dict[str, Dictionary]:
     return {name: Dictionary.parse(text.split("\n"), f"the checkpoint's {name} dictionary") for name, text in texts}
 
 
-def warn_if_guessing(origin: str, nll: float, symbols: int) -> None:
-    """A .pt file does not record the order of its dictionary. A wrong one shows only in the loss."""
-    if nll > math.log(symbols) and Path(origin).is_file():
-        log.warning("%s does worse than guessing. If it is trained, the dictionaries are not its own.", origin)
-
-
 def warn_no_validation(folder: object) -> None:
     log.warning("%s has no valid split: nothing will be validated, and no checkpoint kept as the best.", folder)
+
+
+def _check_memory(blueprint: Blueprint) -> None:
+    """Refuses a model that cannot be trained in a CPU's memory, where the system would kill it without a word."""
+    count = sum(math.prod(each.shape) for each in blueprint.shapes.values())
+    needed = count * _TRAINING_BYTES / jax.process_count()
+    if jax.default_backend() == "cpu" and needed > (memory := os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")):
+        raise UserError(
+            f"Out of memory: training {count / 1e6:,.0f} M parameters takes at least {needed / 2**30:,.0f} GiB, "
+            f"and this machine has {memory / 2**30:,.0f}. Choose a smaller model."
+        )
 
 
 def _differences(before: Assets, now: Assets) -> list[str]:

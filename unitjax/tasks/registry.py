@@ -8,10 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from unitjax import runtime
+from unitjax.data.pairs import Pair
 from unitjax.errors import UserError
 from unitjax.files import PathLike
-from unitjax.interop.fairseq import FairseqCheckpoint
+from unitjax.interop.fairseq import FairseqCheckpoint, Languages
+from unitjax.models.numerics import Numerics
 from unitjax.options import Kernel, Precision
+from unitjax.tasks.dictionary_check import check_dictionaries
 from unitjax.training import checkpoints
 
 if TYPE_CHECKING:
@@ -38,12 +41,17 @@ def find(name: str) -> type["Task"]:
     return getattr(importlib.import_module(f"unitjax.tasks.{name}.task"), _CLASSES[name])
 
 
-def read_checkpoint(path: PathLike, data: PathLike | None = None) -> checkpoints.Checkpoint:
-    """A run's latest checkpoint, one checkpoint, or a fairseq file whose dictionaries are beside it or in `data`."""
+def read_checkpoint(
+    path: PathLike, data: PathLike | None = None, languages: Languages = (None, None)
+) -> checkpoints.Checkpoint:
+    """A run's best checkpoint, one checkpoint, or a fairseq file whose dictionaries are beside it or in `data`.
+
+    `languages` settle the direction of a fairseq translation model that records none.
+    """
     local = Path(path).expanduser()
     if not local.is_file():
         return checkpoints.read(checkpoints.locate(path))
-    checkpoint = FairseqCheckpoint(local)
+    checkpoint = FairseqCheckpoint(local, languages)
     return find(checkpoint.task()).from_fairseq(checkpoint, Path(data).expanduser() if data else None)
 
 
@@ -51,23 +59,36 @@ def load(
     checkpoint: PathLike | Sequence[PathLike],
     data: PathLike | None = None,
     *,
+    source_lang: str | None = None,
+    target_lang: str | None = None,
     precision: Precision = "auto",
     attention_kernel: Kernel = "auto",
 ) -> Any:
-    """Loads a run's latest checkpoint, one checkpoint or a fairseq `.pt` file, or a list of them as an ensemble.
+    """Loads a run's best checkpoint, one checkpoint or a fairseq `.pt` file, or a list of them as an ensemble.
 
-    `data` is the folder of a `.pt` file's dictionaries and YAML files, if they are not beside it.
+    `data` is the folder of a `.pt` file's dictionaries and YAML files, if they are not beside it. `source_lang` and
+    `target_lang` are the direction of a translation model whose `.pt` file does not record it.
     """
     paths = [checkpoint] if isinstance(checkpoint, str | os.PathLike) else list(checkpoint)
+    model = load_model(paths, data, (source_lang, target_lang), precision, attention_kernel)
+    _refuse_languages(model.config.task, (source_lang, target_lang))
+    return model
+
+
+def load_model(
+    paths: Sequence[PathLike], data: PathLike | None, languages: Languages, precision: Precision, kernel: Kernel
+) -> Any:
+    """`load` for the commands, which learn only from the model whether `languages` are meant as its direction."""
     if not paths:
         raise UserError("Name at least one checkpoint.")
     _note_unused(data, paths)
     runtime.use_compile_cache()
-    numerics = runtime.choose_numerics(precision, attention_kernel)
-    members = [read_checkpoint(path, data) for path in paths]
+    numerics = runtime.choose_numerics(precision, kernel)
+    members = [read_checkpoint(path, data, languages) for path in paths]
     names = sorted({member.manifest["task"] for member in members})
     if len(names) > 1:
         raise UserError(f"An ensemble cannot mix the tasks {' and '.join(names)}.")
+    _check_direction(members[0], languages)
     return find(names[0]).load(members, numerics)
 
 
@@ -77,7 +98,14 @@ def fit(config: Any, workdir: PathLike) -> "Outcome":
     return find(config.task).train(config, workdir)
 
 
-def export(checkpoint: PathLike, output: PathLike, *, data: PathLike | None = None, average: int | None = None) -> None:
+def export(
+    checkpoint: PathLike,
+    output: PathLike,
+    *,
+    data: PathLike | None = None,
+    average: int | None = None,
+    languages: Languages = (None, None),
+) -> None:
     """Writes a model's weights, or the mean of a run's last `average` checkpoints, as a checkpoint of its own."""
     _note_unused(data, [checkpoint])
     if average:
@@ -92,8 +120,28 @@ def export(checkpoint: PathLike, output: PathLike, *, data: PathLike | None = No
         log.info("Averaging steps %s", ", ".join(step.name for step in steps[-average:]))
         model = checkpoints.average(steps[-average:])
     else:
-        model = read_checkpoint(checkpoint, data)
-    checkpoints.write(checkpoints.locate(output), find(model.manifest["task"]).for_sharing(model))
+        model = read_checkpoint(checkpoint, data, languages)
+    task = find(model.manifest["task"])
+    _refuse_languages(model.manifest["task"], languages)
+    _check_direction(model, languages)
+    if (file := Path(checkpoint).expanduser()).is_file():  # once it is converted, nobody would suspect them
+        check_dictionaries(task.restore(model, Numerics()), model, Path(data or file.parent).expanduser())
+    checkpoints.write(checkpoints.locate(output), task.for_sharing(model))
+
+
+def _check_direction(checkpoint: checkpoints.Checkpoint, languages: Languages) -> None:
+    if checkpoint.manifest["task"] == "translation":
+        pair = Pair(*checkpoint.manifest["assets"]["languages"])
+        if not pair.agrees_with(*languages):
+            raise UserError(
+                f"{checkpoint.origin} records that it translates {pair.source} to {pair.target}. "
+                "Leave out source_lang and target_lang."
+            )
+
+
+def _refuse_languages(task: str, languages: Languages) -> None:
+    if any(languages) and task != "translation":
+        raise UserError(f"source_lang and target_lang are a translation model's direction, and this is a {task} model.")
 
 
 def _note_unused(data: PathLike | None, paths: Sequence[PathLike]) -> None:

@@ -28,7 +28,8 @@ from unitjax.models.losses import Stats
 from unitjax.models.numerics import Numerics
 from unitjax.models.parameters import Blueprint, Params
 from unitjax.models.sequence_loss import SequenceLoss
-from unitjax.tasks.base import Assets, RowTask, TrainedModel, as_list, warn_if_guessing
+from unitjax.tasks.base import Assets, RowTask, TrainedModel, as_list
+from unitjax.tasks.dictionary_check import warn_if_guessing
 from unitjax.training.checkpoints import Checkpoint
 
 
@@ -77,7 +78,7 @@ class SequenceTask(RowTask):
     def select(self, split: Split, *, skip: bool) -> Selection:
         model, steps = self.config.model, -(-split.targets.sizes // self.per_step)
         faults = {
-            "the source is empty": split.sources.sizes < 1,
+            "the source is empty or unreadable": split.sources.sizes < 1,
             f"the source is over max_source_positions, {model.max_source_positions}": (
                 split.sources.sizes > model.max_source_positions
             ),

@@ -20,7 +20,8 @@ from unitjax.data.multitask import Multitask
 from unitjax.data.plan import Order
 from unitjax.data.sequences import Split
 from unitjax.data.speech_config import SpeechConfig
-from unitjax.data.tokenizers import Tokenizer, embedded_model
+from unitjax.data.tokenizers import Tokenizer, embedded_model, tokenizer_differs
+from unitjax.data.yaml_file import beside
 from unitjax.errors import UserError
 from unitjax.files import json_line
 from unitjax.interop import transformer
@@ -28,7 +29,8 @@ from unitjax.interop.fairseq import FairseqCheckpoint
 from unitjax.models.encoder_decoder import EncoderDecoder, SpeechEncoder, TokenDecoder
 from unitjax.models.speaker import Speakers
 from unitjax.tasks import auxiliary
-from unitjax.tasks.base import Assets, as_list, dictionary_assets, manifest
+from unitjax.tasks.base import Assets, as_list, dictionary_assets, manifest, parse_dictionaries
+from unitjax.tasks.new_symbols import lacking, reindexed
 from unitjax.tasks.sequence import SequenceModel, SequenceTask, numbered
 from unitjax.training.checkpoints import Checkpoint
 
@@ -36,6 +38,9 @@ log = logging.getLogger(__name__)
 
 TARGET_TABLE = "decoder.embed_tokens.weight"
 _SPEAKER_MIX = "encoder.spk_emb_proj.weight"
+_SYMBOL_TABLES = ("embedding", "output_table", "weight", "bias")  # of a decoder, and of a CTC head
+_INPUT_KEYS = ("sample_rate", "use_sample_rate", "input_feat_per_channel", "input_channels")
+_OWN_RATE = "own_rate"  # the asset of a fairseq model whose rate nothing states, and of those fine-tuned from it
 
 
 class SpeechModel(SequenceModel):
@@ -72,15 +77,56 @@ class SpeechTask(SequenceTask):
         return speech.named_dictionary(folder, settings.vocab_filename, cls.Config.task)
 
     @classmethod
-    def gather_assets(cls, config: Any, inherited: Assets | None) -> Assets:
-        data = config.data
+    def inherit(cls, config: Any, parent: Assets) -> Assets:
+        """A parent's dictionary is kept unless the data comes with symbols that it lacks, as a new tokenizer does."""
+        data, theirs = config.data, parse_dictionaries(parent)
         path = data.root() / data.config_yaml
-        settings, known = cls.Settings.load(path), dict(inherited["dictionaries"] if inherited else {})
+        settings = cls.Settings.load(path)
+        named = settings.vocab_filename and beside(path.parent, settings.vocab_filename)
+        files = {"target": named or None}
+        if not named and tokenizer_differs(settings.bpe_tokenizer, path.parent, parent):
+            raise UserError(
+                f"{path} has another bpe_tokenizer than the model to fine-tune, so it needs that tokenizer's "
+                f"dictionary, {settings.vocab_filename}. preprocess makes it."
+            )
+        if data.multitask_config_yaml:
+            tasks = Multitask(data.root() / data.multitask_config_yaml)
+            files |= {f"auxiliary.{name}": tasks.dictionary_path(name) for name in tasks.tasks}
+        kept = dict(parent["dictionaries"])
+        for name, file in files.items():
+            if name in theirs and file and file.is_file():
+                own = Dictionary.load(file)
+                if (lacking(theirs[name], own) & own.units()).any():
+                    del kept[name]
+                else:
+                    log.info("Keeping the parent's dictionary, which has every symbol of %s", file)
+        return parent | {"dictionaries": kept}
+
+    def adapt(self, parent: Checkpoint) -> None:
+        """Gives the tables that have a row for each symbol the order of this model's dictionaries."""
+        theirs = parse_dictionaries(parent.manifest["assets"])
+        owners = {"target": "decoder"} | {f"auxiliary.{x}": f"auxiliary.{n}" for n, x in enumerate(self.auxiliary)}
+        for name, owner in owners.items():
+            if name in theirs and theirs[name] != self.dictionaries[name]:
+                tables = [key for table in _SYMBOL_TABLES if (key := f"{owner}.{table}") in parent.params]
+                seed = self.config.train.seed
+                parent.params.update(reindexed(parent.params, tables, theirs[name], self.dictionaries[name], seed))
+
+    @classmethod
+    def gather_assets(cls, config: Any, inherited: Assets | None) -> Assets:
+        data, earlier = config.data, inherited or {"dictionaries": {}, "settings": {}}
+        path = data.root() / data.config_yaml
+        stated, known = cls.Settings.load(path), dict(earlier["dictionaries"])
+        settings = stated.with_defaults({name: x for name, x in earlier["settings"].items() if name in _INPUT_KEYS})
+        if settings.use_audio_input and any(settings.transforms.values()):
+            log.warning("%s: transforms apply to features, so with use_audio_input none is applied.", path)
         if "target" not in known:
             known["target"] = cls.target_dictionary(data, settings, path.parent).text()
         tasks = Multitask(data.root() / data.multitask_config_yaml) if data.multitask_config_yaml else None
         assets = _assets(settings, path.parent, known, tasks)
         assets["speakers"] = speech.kept_speakers(assets["speakers"], inherited)
+        if earlier.get(_OWN_RATE) and "sample_rate" not in stated.model_fields_set:
+            assets[_OWN_RATE] = True
         if settings.target_speaker_embed:
             values, root = speech.speaker_vectors(data.manifests(data.train_subset)[0], data.config_yaml)
             assets["speaker_width"] = len(speech.read_vector(values[0], root))
@@ -96,11 +142,15 @@ class SpeechTask(SequenceTask):
     def from_fairseq(cls, checkpoint: FairseqCheckpoint, data: Path | None) -> Checkpoint:
         path = checkpoint.find(str(checkpoint.settings.get("config_yaml", "config.yaml")), data)
         settings, options = cls.Settings.load(path), transformer.read_config(checkpoint, type(cls.Config().model))
+        settings = settings.model_copy(update=transformer.input_layout(checkpoint, settings, path))
         tasks = auxiliary.of_fairseq(checkpoint, data)
         options["data"] |= {"config_yaml": path.name, "multitask_config_yaml": tasks and tasks.file.path.name}
         config = cls.converted(checkpoint, options)
         known = dictionary_assets({"target": cls.fairseq_dictionary(checkpoint, settings, data)})["dictionaries"]
         assets = _assets(settings, path.parent, known, tasks)
+        if "sample_rate" not in settings.model_fields_set:
+            log.info("%s has no sample_rate, so recordings are read at their own rate, as in fairseq.", path)
+            assets[_OWN_RATE] = True
         if _SPEAKER_MIX in checkpoint.weights:
             assets["speaker_width"] = checkpoint.shape(_SPEAKER_MIX, 1) - checkpoint.shape(_SPEAKER_MIX, 0)
         checkpoint.discard("encoder.ctc_proj.")  # it serves only in training
@@ -110,7 +160,7 @@ class SpeechTask(SequenceTask):
     def prepare(self) -> None:
         assets, model = self.assets, self.config.model
         settings = self.settings = self.Settings.model_validate(assets["settings"])
-        self.frontend = Frontend(settings, assets["statistics"])
+        self.frontend = Frontend(settings, assets["statistics"], own_rate=_OWN_RATE in assets)
         self.tokenizer = Tokenizer(settings.pre_tokenizer, settings.bpe_tokenizer, assets["sentencepiece"])
         self.subwords = self.tokenizer.subwords
         self.others = auxiliary.Tasks(assets, model)
@@ -174,7 +224,7 @@ class SpeechTask(SequenceTask):
         for table in tables:
             split, trained_on = table.path.stem if table.path else "", self.config.data.train_subset.split(",")[0]
             transforms = self.settings.input_transforms(split, trained_on, training=training)
-            parts.append(speech.Recordings(table, self.frontend, transforms, config_yaml))
+            parts.append(speech.Recordings(table, self.frontend, transforms, config_yaml, skip_bad=training))
         return speech.Utterances(parts, extras, self.frontend.width, self.config.train.seed)
 
     def opening(self, sources: speech.Utterances, index: int) -> list[int]:

@@ -9,6 +9,7 @@ from unitjax.data.dictionary import SPECIALS, Dictionary
 from unitjax.data.speech_config import SpeechConfig, SpeechToUnitConfig
 from unitjax.errors import UserError
 from unitjax.interop.fairseq import FairseqCheckpoint
+from unitjax.tasks.base import Assets, parse_dictionaries
 from unitjax.tasks.speech import TARGET_TABLE, SpeechTask
 from unitjax.tasks.speech_to_unit import Config
 
@@ -32,6 +33,17 @@ class SpeechToUnit(SpeechTask):
         ]
         rows = (units for table in data.manifests(",".join(splits)) for units in table.integers(cls.target_column))
         return Dictionary.of_units(max(int(units.max(initial=0)) for units in rows) + 1)
+
+    @classmethod
+    def inherit(cls, config: Any, parent: Assets) -> Assets:
+        """Another number of units means another codebook, whose numbers have nothing to do with the parent's."""
+        count = sum(symbol.isdecimal() for symbol in parse_dictionaries(parent)["target"].symbols)
+        if config.data.target_code_size not in (None, count):
+            raise UserError(
+                f"data.target_code_size is {config.data.target_code_size}, but fine-tuning keeps its parent's "
+                f"{count} units. Leave it out."
+            )
+        return super().inherit(config, parent)
 
     @classmethod
     def fairseq_dictionary(cls, checkpoint: FairseqCheckpoint, settings: SpeechConfig, data: Path | None) -> Dictionary:

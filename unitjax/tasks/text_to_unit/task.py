@@ -1,5 +1,6 @@
 """Joins aligned phones and units, FastSpeech 2 and its losses for training."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from unitjax.data.pipeline import Source
 from unitjax.data.plan import Order
 from unitjax.data.speech_config import TextToUnitConfig
 from unitjax.data.text_to_unit import AlignedExamples, DataConfig, Phones, Reader
-from unitjax.data.tokenizers import Tokenizer, embedded_model
+from unitjax.data.tokenizers import Tokenizer, embedded_model, tokenizer_differs
 from unitjax.errors import UserError
 from unitjax.interop import fasttext2unit
 from unitjax.interop.fairseq import FairseqCheckpoint
@@ -28,6 +29,8 @@ from unitjax.tasks.base import Assets, RowTask, dictionary_assets, manifest
 from unitjax.tasks.text_to_unit import Config
 from unitjax.tasks.text_to_unit.model import UnitModel
 from unitjax.training.checkpoints import Checkpoint
+
+log = logging.getLogger(__name__)
 
 
 class TextToUnit(RowTask):
@@ -44,14 +47,24 @@ class TextToUnit(RowTask):
         self.blueprint = Blueprint(lambda rngs: FastSpeech(config.model, sizes, numerics, rngs))
 
     @classmethod
+    def inherit(cls, config: Any, parent: Assets) -> Assets:
+        """The parent's phones are kept, so the text must be split as it was for the parent."""
+        path = config.data.root() / config.data.config_yaml
+        if tokenizer_differs(TextToUnitConfig.load(path).bpe_tokenizer, path.parent, parent):
+            raise UserError(f"{path} has another bpe_tokenizer than the model to fine-tune, whose dictionary is kept.")
+        return parent
+
+    @classmethod
     def gather_assets(cls, config: Any, inherited: Assets | None) -> Assets:
         data = config.data
         path = data.root() / data.config_yaml
         settings = TextToUnitConfig.load(path)
         if settings.random_speaker and not settings.speaker_embedding_type:
             raise UserError(f"{path}: random_speaker needs speaker_embedding_type, the folder of vectors.")
-        if (settings.sampling_alpha != 1 and "," in data.train_subset) or any(settings.transforms.values()):
-            raise UserError(f"{path}: sampling_alpha and transforms have no effect on text to units.")
+        if settings.sampling_alpha != 1 and "," in data.train_subset:
+            raise UserError(f"{path}: sampling_alpha is not supported in text to units.")
+        if any(settings.transforms.values()):
+            log.warning("%s: transforms apply to features, so in text to units none is applied.", path)
         own = _assets(settings, path.parent)
         own["speakers"] = speech.kept_speakers(own["speakers"], inherited)
         if inherited is None:
@@ -75,10 +88,14 @@ class TextToUnit(RowTask):
         settings, options = TextToUnitConfig.load(path), fasttext2unit.read_config(checkpoint)
         options["data"]["config_yaml"] = path.name
         config, outputs = cls.converted(checkpoint, options), checkpoint.shape(fasttext2unit.OUTPUT, 0)
+        ranges = fasttext2unit.contour_ranges(checkpoint, config.model)
+        settings = settings.model_copy(update={"features": settings.features | ranges})
         phones = checkpoint.dictionary(settings.src_vocab_filename, data, fasttext2unit.EMBEDDING)
         units = _unit_count(Dictionary.load(checkpoint.find(settings.vocab_filename or "", data)), settings)
         assets = dictionary_assets({"phones": phones}) | _assets(settings, path.parent)
         assets |= {"units": min(units, outputs), "outputs": outputs}
+        if fasttext2unit.SPEAKER_TABLE in checkpoint.weights and checkpoint.speakers:
+            assets["speakers"] = checkpoint.speakers
         if fasttext2unit.SPEAKER_MIX in checkpoint.weights and not assets["speakers"]:
             assets["speaker_width"] = config.model.speaker_embed_dim
         return Checkpoint(

@@ -16,7 +16,7 @@ from unitjax.data.pairs import DataConfig, Pair, Sentences
 from unitjax.data.sequences import Split
 from unitjax.errors import UserError
 from unitjax.files import in_groups, json_line
-from unitjax.interop import transformer
+from unitjax.interop import direction, transformer
 from unitjax.interop.fairseq import FairseqCheckpoint
 from unitjax.models.encoder_decoder import EncoderDecoder, TokenDecoder, TokenEncoder
 from unitjax.options import refuse_set
@@ -82,7 +82,7 @@ class Translation(SequenceTask):
 
     @classmethod
     def from_fairseq(cls, checkpoint: FairseqCheckpoint, data: Path | None) -> Checkpoint:
-        pair, dictionaries = transformer.read_pair(checkpoint, data)
+        pair, dictionaries = direction.read_pair(checkpoint, data)
         settings = transformer.read_config(checkpoint, ModelConfig)
         settings["data"] |= {"source_lang": pair.source, "target_lang": pair.target}
         config = cls.converted(checkpoint, settings)
