@@ -15,7 +15,7 @@ from unitjax.data.channels import check_side_channels, known_speakers, side_chan
 from unitjax.data.dialogue import DataConfig, DialogueExamples, check_lengths, new_dictionary, occurring_symbols
 from unitjax.data.pipeline import Source
 from unitjax.data.plan import BatchPlan
-from unitjax.data.records import Codec, UnitRecord, opening_frames
+from unitjax.data.records import Codec, opening_frames
 from unitjax.data.units import Units
 from unitjax.errors import UserError
 from unitjax.interop import speech_dlm
@@ -113,8 +113,7 @@ class Dialogue(Task):
         if held_out and data.valid_subset:
             shown, budget = corpus.Corpus(held_out, dictionaries, origin), max(data.max_tokens, task.context)
             validation = source(shown, data.valid_subset, budget, data.skip_invalid_size_inputs_valid_test)
-        openings = map(Codec(dictionaries).decode, opening_frames(shown, min(task.context // 2, 250)))
-        prompts = (UnitRecord(opening, units) for opening in openings)
+        prompts = map(Codec(dictionaries).decode, opening_frames(shown, min(task.context // 2, 250)))
         return Training(task, sources, validation, "".join(json.dumps(prompt) + "\n" for prompt in prompts))
 
     @classmethod
