@@ -8,25 +8,24 @@ from jax.sharding import NamedSharding
 from unitjax.data.dictionary import Dictionary
 from unitjax.data.pipeline import Layout
 from unitjax.data.targets import run_targets
-from unitjax.models.numerics import Numerics
 from unitjax.sharding import EVERYWHERE
 from unitjax.tasks.base import dictionary_assets
 from unitjax.tasks.dialogue.task import Dialogue
 from unitjax.training.step import BATCH, abstract_state, compile_update
 
 
-def dialogue_for(config, platform, kernel="auto"):
+def dialogue_for(config, backend_type, kernel="auto"):
     dictionary = Dictionary((str(unit), 1) for unit in range(500))
     assets = dictionary_assets(dict.fromkeys(["unitA", "unitB"], dictionary))
-    return Dialogue(config, assets, Numerics(jnp.dtype("bfloat16"), kernel, platform))
+    return Dialogue(config, assets, backend_type(jnp.dtype("bfloat16"), kernel))
 
 
 def shaped(tree, mesh, spec=EVERYWHERE):
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, spec)), tree)
 
 
-def update_and_arguments(config, mesh, platform, kernel="auto"):
-    task, data, train = dialogue_for(config, platform, kernel), config.data, config.train
+def update_and_arguments(config, mesh, backend_type, kernel="auto"):
+    task, data, train = dialogue_for(config, backend_type, kernel), config.data, config.train
     state = abstract_state(task.blueprint.shapes, mesh, sharded=train.fully_sharded)
     layout = Layout(mesh.size, tuple(range(mesh.size)), train.update_freq)
     rows = layout.local_rows(data.max_tokens * train.update_freq // data.tokens_per_sample, data.tokens_per_sample)

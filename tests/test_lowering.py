@@ -13,12 +13,13 @@ from jax.sharding import AbstractMesh, AxisType
 
 import unitjax
 from experiments.abstract import dialogue_for, shaped, update_and_arguments
+from unitjax.backend.accelerators import GpuBackend, TpuBackend
 from unitjax.decode.decoder import Decoder
 from unitjax.decode.rules import Rules
 from unitjax.models.ensemble import Ensemble
 from unitjax.sharding import AXIS, ROWS
 
-TARGETS = [("tpu", "tpu", "auto"), ("cuda", "gpu", "blockwise")]
+TARGETS = [("tpu", TpuBackend, "auto"), ("cuda", GpuBackend, "blockwise")]
 
 
 def mesh_of(devices):
@@ -33,25 +34,25 @@ def lowered(function, target, *arguments, **static):
     return exported
 
 
-@pytest.mark.parametrize(("target", "platform", "kernel"), TARGETS)
+@pytest.mark.parametrize(("target", "backend", "kernel"), TARGETS)
 @pytest.mark.parametrize("name", ["dgslm_base", "dgslm_big"])
-def test_the_update_lowers(name, target, platform, kernel):
-    update, arguments = update_and_arguments(unitjax.load_config(name), mesh_of(8), platform, kernel)
+def test_the_update_lowers(name, target, backend, kernel):
+    update, arguments = update_and_arguments(unitjax.load_config(name), mesh_of(8), backend, kernel)
     assert lowered(update, target, *arguments).nr_devices == 8
 
 
 def test_the_big_model_lowers_fully_sharded_over_256_tpu_devices():
     changes = {"train.fully_sharded": True, "data.max_tokens": 256 * 6144, "train.update_freq": 1}
-    update, arguments = update_and_arguments(unitjax.load_config("dgslm_big", changes), mesh_of(256), "tpu")
+    update, arguments = update_and_arguments(unitjax.load_config("dgslm_big", changes), mesh_of(256), TpuBackend)
     assert lowered(update, "tpu", *arguments).nr_devices == 256
     leaves = jax.tree.leaves(arguments[0])
     assert sum(np.prod(x.sharding.shard_shape(x.shape)) for x in leaves) < sum(x.size for x in leaves) / 150
 
 
-@pytest.mark.parametrize(("target", "platform", "kernel"), TARGETS)
+@pytest.mark.parametrize(("target", "backend", "kernel"), TARGETS)
 @pytest.mark.parametrize("name", ["dgslm_base", "dgslm_big"])
-def test_each_decoder_lowers_as_one_program(name, target, platform, kernel):
-    task, mesh = dialogue_for(unitjax.load_config(name), platform, kernel), mesh_of(4)
+def test_each_decoder_lowers_as_one_program(name, target, backend, kernel):
+    task, mesh = dialogue_for(unitjax.load_config(name), backend, kernel), mesh_of(4)
     rules = Rules(np.ones((2, 504), bool), np.float32(1))
     decoder = Decoder(lambda params: Ensemble([task.blueprint.bind(params)]), rules, mesh, 6144, 6144)
     rows = {"given": np.zeros((4, 2, 2048), "i4"), "known": np.zeros(4, "i4"), "total": np.zeros(4, "i4")}
@@ -66,10 +67,11 @@ def test_devices_exchange_weights_and_gradients_but_never_activations(sharded):
     code = f"""
 import jax, unitjax
 from experiments.abstract import update_and_arguments
+from unitjax.backend.cpu import CpuBackend
 from unitjax.sharding import device_mesh
 changes = {{"data.tokens_per_sample": 1000, "data.max_tokens": 4000, "train.fully_sharded": {sharded}}}
 changes |= {{"model.dropout": 0.1, "model.decoder_layers": 2, "model.checkpoint_activations": {sharded}}}
-update, arguments = update_and_arguments(unitjax.load_config("dgslm", changes), device_mesh(), "cpu")
+update, arguments = update_and_arguments(unitjax.load_config("dgslm", changes), device_mesh(), CpuBackend)
 print(update.lower(*arguments).compile().as_text())
 """
     env = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}

@@ -12,11 +12,13 @@ from typing import Any, TypeVar, get_args
 import jax
 import jax.numpy as jnp
 
+from unitjax.backend.accelerators import GpuBackend, TpuBackend
+from unitjax.backend.cpu import CpuBackend
+from unitjax.backend.plain import Backend
 from unitjax.cache import cache_folder
 from unitjax.data.collate import Padded
 from unitjax.data.plan import Batch
 from unitjax.errors import UserError, suggestion
-from unitjax.models.numerics import Numerics
 from unitjax.options import Kernel, Precision
 from unitjax.sharding import from_every_host, unstack
 
@@ -28,21 +30,25 @@ B = TypeVar("B", Batch, Padded)
 
 _SMALL_ACCELERATOR_BYTES = 2**33
 _CPU_WORKING_BYTES = 2**30
-_CPU_PASS_FRAMES = 512
+_BACKENDS = {"cpu": CpuBackend, "gpu": GpuBackend, "tpu": TpuBackend}
 
 
-def choose_numerics(precision: Precision = "auto", kernel: Kernel = "auto") -> Numerics:
+def backend_type() -> type[Backend]:
+    """The operations and sizes for the devices that JAX uses."""
+    return _BACKENDS.get(jax.default_backend(), Backend)
+
+
+def choose_numerics(precision: Precision = "auto", kernel: Kernel = "auto") -> Backend:
     for name, value, choices in (("precision", precision, Precision), ("attention_kernel", kernel, Kernel)):
         if value not in get_args(choices):
             raise UserError(f"{name} cannot be {value!r}. {suggestion(str(value), get_args(choices))}")
-    backend = jax.default_backend()
     if kernel == "cudnn" and not _has_cudnn_attention():
         raise UserError("The cudnn attention kernel needs an NVIDIA GPU of the Ampere generation or later.")
-    if kernel == "auto" and backend == "gpu" and not _has_cudnn_attention():
+    if kernel == "auto" and jax.default_backend() == "gpu" and not _has_cudnn_attention():
         kernel = "blockwise"
     if precision == "auto":
         precision = "bfloat16" if _bfloat16_is_faster() else "float32"
-    return Numerics(jnp.dtype(precision), kernel, backend)
+    return backend_type()(jnp.dtype(precision), kernel)
 
 
 def _has_cudnn_attention() -> bool:
@@ -58,13 +64,12 @@ def _bfloat16_is_faster() -> bool:
 
 
 def pass_frames() -> int | None:
-    """On a CPU, many short passes beat one long one: they use the same memory again, while it is still in the cache."""
-    return _CPU_PASS_FRAMES if jax.default_backend() == "cpu" else None
+    return backend_type().training_pass_frames
 
 
 def inference_frames() -> int:
     """Over all devices, in a pass that keeps no cache and no gradient."""
-    return (1024 if jax.default_backend() == "cpu" else 16384) * jax.device_count()
+    return backend_type().inference_pass_frames * jax.device_count()
 
 
 def working_bytes() -> int:
@@ -89,8 +94,8 @@ def overlapped(function: Callable[[T], R], batches: Iterable[T], at_once: int = 
 
 
 def best_parts() -> int:
-    """Into how many batches to split decoding that would fit one. On a CPU, two `overlapped` halves are faster."""
-    return 2 if jax.default_backend() == "cpu" and jax.device_count() == 1 else 1
+    """Into how many batches to split decoding that would fit one. They are then `overlapped`."""
+    return backend_type().decoding_parts if jax.device_count() == 1 else 1
 
 
 def by_row(function: Callable[[B], Any], batches: Iterable[B]) -> list[Any]:

@@ -73,7 +73,7 @@ def train(precision, rows, block, steps, fairseq_attention_dropout):
     flags += f" --attention-dropout {fairseq_attention_dropout} --restore-file model.pt --reset-optimizer"
     flags += " --reset-dataloader --reset-meters --reset-lr-scheduler"
     config = convert_namespace_to_omegaconf(options.parse_args_and_arch(options.get_training_parser(), flags.split()))
-    config.common.bf16 = precision == "bfloat16"
+    config.common.bf16, config.common.fp16 = precision == "bfloat16", precision == "float16"
     step, times = Trainer.train_step, []
 
     def timed_step(trainer, samples):

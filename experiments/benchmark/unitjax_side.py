@@ -40,7 +40,7 @@ def product_rate(precision):
     """The best rate of a large matrix product, in operations a second."""
     import jax
 
-    from unitjax.models.numerics import product
+    from unitjax.backend.arrays import product
     from unitjax.runtime import choose_numerics
 
     dtype, size = choose_numerics(precision).dtype, 4096 if jax.default_backend() == "cpu" else 16384

@@ -3,10 +3,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from unitjax.models.attention import attention, choose_kernel
+from unitjax.backend.accelerators import GpuBackend, TpuBackend
+from unitjax.backend.cpu import CpuBackend
+from unitjax.backend.plain import choose_kernel
+from unitjax.models.attention import attention
 from unitjax.models.dropout import Noise, keep_mask, split
-from unitjax.models.numerics import Numerics, project
 from unitjax.runtime import choose_numerics
+
+
+def skip_without_gpu(kernel):
+    if kernel == "cudnn" and jax.default_backend() != "gpu":
+        pytest.skip("cuDNN needs a GPU")
 
 
 def formula(queries, keys, values):
@@ -19,17 +26,26 @@ def formula(queries, keys, values):
 
 @pytest.mark.parametrize(
     ("kernel", "precision", "time", "keys"),
-    [("blockwise", "bfloat16", 7, 11), ("blockwise", "float32", 530, 1030), ("splash", "float32", 130, 70)],
+    [
+        ("blockwise", "bfloat16", 7, 11),
+        ("blockwise", "float32", 530, 1030),
+        ("splash", "float32", 130, 70),
+        ("cudnn", "bfloat16", 7, 11),
+        ("cudnn", "bfloat16", 1, 3),
+        ("cudnn", "bfloat16", 300, 131),
+    ],
 )
 def test_attention_to_the_first_keys_of_each_row_follows_the_formula(kernel, precision, time, keys):
+    skip_without_gpu(kernel)
     random, lengths = np.random.default_rng(0), jnp.array([keys, 1, keys // 2])
     inputs = [jnp.float32(random.normal(size=(3, 1, size, 2, 8))) for size in (time, keys, keys)]
 
     def reference(*inputs):
-        return jax.nn.dot_product_attention(*(x[:, 0] for x in inputs), key_value_seq_lengths=lengths)[:, None]
+        with jax.default_matmul_precision("highest"):
+            return jax.nn.dot_product_attention(*(x[:, 0] for x in inputs), key_value_seq_lengths=lengths)[:, None]
 
-    numerics = choose_numerics(precision, kernel)
-    errors = relative_errors(lambda *inputs: attention(*inputs, numerics, lengths=lengths)[0], reference, *inputs)
+    backend = choose_numerics(precision, kernel)
+    errors = relative_errors(lambda *inputs: attention(*inputs, backend, lengths=lengths)[0], reference, *inputs)
     assert max(errors) < (1e-5 if precision == "float32" else 2e-2)
 
 
@@ -59,11 +75,10 @@ def relative_errors(function, reference, *inputs):
     ],
 )
 def test_each_kernel_and_its_gradients_match_the_plain_formula(kernel, precision, time, per_frame, width):
-    if kernel == "cudnn" and jax.default_backend() != "gpu":
-        pytest.skip("cuDNN needs a GPU")
-    random, numerics = np.random.default_rng(0), choose_numerics(precision, kernel)
+    skip_without_gpu(kernel)
+    random, backend = np.random.default_rng(0), choose_numerics(precision, kernel)
     inputs = [random.standard_normal((1, 2, time * n, 3, width), np.float32) for n in (1, per_frame, per_frame)]
-    errors = relative_errors(lambda *inputs: attention(*inputs, numerics)[0], formula, *inputs)
+    errors = relative_errors(lambda *inputs: attention(*inputs, backend)[0], formula, *inputs)
     assert max(errors) < (1e-5 if precision == "float32" else 1.5e-2)
 
 
@@ -71,26 +86,26 @@ def test_each_kernel_and_its_gradients_match_the_plain_formula(kernel, precision
     ("rows", "inputs", "outputs"), [(1, 16, 40), (2, 3, 5), (70, 40, 16), (130, 16, 200), (64, 1, 9)]
 )
 def test_bfloat16_products_and_their_gradients_are_close_in_any_shape(rows, inputs, outputs):
-    random, numerics = np.random.default_rng(0), choose_numerics("bfloat16")
+    random, backend = np.random.default_rng(0), choose_numerics("bfloat16")
     x, weight = (random.standard_normal((size, inputs), np.float32) for size in (rows, outputs))
-    errors = relative_errors(lambda x, w: project(x, w, numerics), lambda x, w: (x[:, None] * w).sum(-1), x, weight)
+    errors = relative_errors(lambda x, w: backend.linear(x, w), lambda x, w: (x[:, None] * w).sum(-1), x, weight)
     assert max(errors) < 1e-2
 
 
 @pytest.mark.parametrize(
-    ("numerics", "width", "per_frame", "expected"),
+    ("backend", "width", "per_frame", "expected"),
     [
-        (Numerics(jnp.bfloat16, "auto", "cpu"), 64, 1, "blockwise"),
-        (Numerics(jnp.bfloat16, "auto", "gpu"), 64, 1, "cudnn"),
-        (Numerics(jnp.bfloat16, "auto", "tpu"), 64, 1, "splash"),
-        (Numerics(jnp.bfloat16, "blockwise", "tpu"), 64, 1, "blockwise"),
-        (Numerics(jnp.float32, "auto", "gpu"), 64, 1, "blockwise"),
-        (Numerics(jnp.bfloat16, "cudnn", "gpu"), 12, 1, "blockwise"),
-        (Numerics(jnp.bfloat16, "auto", "tpu"), 64, 2, "blockwise"),
+        (CpuBackend(jnp.bfloat16, "auto"), 64, 1, "blockwise"),
+        (GpuBackend(jnp.bfloat16, "auto"), 64, 1, "cudnn"),
+        (TpuBackend(jnp.bfloat16, "auto"), 64, 1, "splash"),
+        (TpuBackend(jnp.bfloat16, "blockwise"), 64, 1, "blockwise"),
+        (GpuBackend(jnp.float32, "auto"), 64, 1, "blockwise"),
+        (GpuBackend(jnp.bfloat16, "cudnn"), 12, 1, "blockwise"),
+        (TpuBackend(jnp.bfloat16, "auto"), 64, 2, "blockwise"),
     ],
 )
-def test_the_kernel_follows_the_platform_unless_it_cannot_take_the_shape(numerics, width, per_frame, expected):
-    assert choose_kernel(numerics, width, per_frame) == expected
+def test_the_kernel_follows_the_platform_unless_it_cannot_take_the_shape(backend, width, per_frame, expected):
+    assert choose_kernel(backend, width, per_frame) == expected
 
 
 def test_attention_dropout_is_right_on_average_and_shares_its_mask_among_queries():

@@ -7,7 +7,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from unitjax.decode.rules import Rules
-from unitjax.decode.state import Hypotheses, Model, Prompts, Start, advance, has_room, read_chunk, write_frames
+from unitjax.decode.state import (
+    Hypotheses,
+    Model,
+    Prompts,
+    Start,
+    advance,
+    has_room,
+    read_chunk,
+    repeat_passes,
+    write_frames,
+)
 
 _BLOCK_SIZES = range(96, 15, -1)
 
@@ -59,7 +69,7 @@ def beam_search(model: Model, prompts: Prompts, rules: Rules, start: Start) -> F
     totals = jnp.full((count, beam), -jnp.inf).at[:, 0].set(0)
     frame_scores = jnp.repeat(start.scores[:, None], beam, 1)
     nothing = Found(start.state.frames, frame_scores, jnp.zeros((count, beam), bool), jnp.zeros(count, bool))
-    search = lax.while_loop(
+    search = repeat_passes(
         lambda search: going(search).any(), extend, _Search(start.state, totals, frame_scores, start.cache, nothing)
     )
     if rules.may_end:

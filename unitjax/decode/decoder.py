@@ -27,7 +27,6 @@ from unitjax.sharding import AcrossRows, unstack
 log = logging.getLogger(__name__)
 
 _SLOT_UNIT = 256
-_SHORT_CHUNK = 3
 _MOST_SHARING = 8  # samples in a row pay for each other's slots, which outweighs a shared prompt beyond this
 
 
@@ -93,7 +92,7 @@ class Decoder:
         call = functools.partial(self.sample_batch, top_k=options.top_k)
         shared = (weights, self._rules_for(options), options.seed, options.top_p)
         every = [job for group in jobs for job in group]
-        for index, (start, new, end), frames in self._run(every, call, shared, sampling.CHUNK, options):
+        for index, (start, new, end), frames in self._run(every, call, shared, _chunk(1, 1), options):
             every[index].frames[..., new:end] = frames[..., new - start : end - start]
         return [np.concatenate([job.frames for job in group]) for group in jobs]
 
@@ -179,12 +178,11 @@ def _alike(jobs: Sequence[_Job], turn: int) -> dict[tuple[int, int], dict[int, d
 
 
 def _chunk(rows: int, hypotheses: int) -> int:
-    """With several samples a CPU is bound by arithmetic, and wrong guesses are no longer free.
+    """The frames that a pass of sampling scores.
 
     Samples that share a row round by where their slots fall, so their chunk must not depend on the batch.
     """
-    several = (hypotheses if hypotheses > 1 else rows) > 2
-    return _SHORT_CHUNK if several and jax.default_backend() == "cpu" else sampling.CHUNK
+    return runtime.backend_type().guessed_frames(hypotheses if hypotheses > 1 else rows)
 
 
 def _prompts(batch: dict[str, Any]) -> Prompts:

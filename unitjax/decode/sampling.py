@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from unitjax.decode.rules import Rules
-from unitjax.decode.state import Hypotheses, Model, Prompts, Start, advance, frames_at, read_chunk
+from unitjax.decode.state import Hypotheses, Model, Prompts, Start, advance, frames_at, read_chunk, repeat_passes
 
 CHUNK = 5
 
@@ -78,7 +78,7 @@ def sample(
     def unfinished(carry: tuple[Hypotheses, Any]) -> Array:
         return (carry[0].length < prompts.total[:, None]).any()
 
-    return lax.while_loop(unfinished, extend, (start.state, start.cache))
+    return repeat_passes(unfinished, extend, (start.state, start.cache))
 
 
 def keep_likeliest(scores: Array, top_k: int | None, top_p: Array | float | None) -> Array:

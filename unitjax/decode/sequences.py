@@ -11,6 +11,7 @@ import numpy as np
 from jax.sharding import Mesh
 from tqdm.auto import tqdm
 
+from unitjax.backend.cpu import SLOT_BLOCK, SMALL_BLOCK
 from unitjax.data.collate import few_shapes, filled
 from unitjax.data.dictionary import UNK
 from unitjax.data.plan import Batch, round_up
@@ -21,14 +22,10 @@ from unitjax.decode.options import SearchOptions
 from unitjax.decode.rules import Rules
 from unitjax.decode.state import Prompts, blank_start
 from unitjax.errors import UserError
-from unitjax.models.cache import SLOT_BLOCK, SMALL_BLOCK
-from unitjax.runtime import overlapped
+from unitjax.runtime import backend_type, overlapped
 from unitjax.sharding import AcrossRows, unstack
 
 log = logging.getLogger(__name__)
-
-_HYPOTHESES_AT_ONCE = {"cpu": 160}  # few enough that rows of one batch end at about the same step
-_ON_ACCELERATORS = 2048
 
 
 class Output(NamedTuple):
@@ -101,7 +98,7 @@ class SequenceDecoder:
     def _decode(self, run: "_Run", counts: Counter[str]) -> Iterator[tuple[int, list[Output]]]:
         options, limits = run.options, self._limits
         beam, (shortest, longest) = 1 if options.sampling else options.beam, self._length_limits(run)
-        rows = max(_HYPOTHESES_AT_ONCE.get(jax.default_backend(), _ON_ACCELERATORS) // beam, 1)
+        rows = max(backend_type().hypotheses_at_once // beam, 1)
         budget = options.max_tokens or limits.slots * limits.subsampling // (beam * (32 if run.roomy else 4))
         unit = 16 * limits.subsampling
         batches = few_shapes(run.sources.sizes[run.jobs], budget, self._mesh.size, unit, rows, by_length=True)

@@ -4,13 +4,17 @@ Axes: B rows, K hypotheses of a row, C channels, T frames, W a chunk's positions
 """
 
 import functools
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from unitjax.decode.rules import Holds, Rules, repeats_ngram, restrict, track_holds
+from unitjax.runtime import backend_type
+
+T = TypeVar("T")
 
 
 class Prediction(NamedTuple):
@@ -54,6 +58,15 @@ class Chunk(NamedTuple):
     scores: Array  # [B, K, C, W, V], with the rules applied
     holds: Holds  # [B, K, C, 1 + W]
     slots: Array  # [B, K, W]
+
+
+def repeat_passes(unfinished: Callable[[T], Array], extend: Callable[[T], T], state: T) -> T:
+    """A while loop that may test its condition only once in several passes. A pass past the end must change nothing.
+
+    A GPU waits for the host at each test, but not within a loop of known length.
+    """
+    passes = backend_type().passes_per_check
+    return lax.while_loop(unfinished, lambda state: lax.fori_loop(0, passes, lambda _, x: extend(x), state), state)
 
 
 def frames_at(frames: Array, times: Array, start: int) -> Array:

@@ -15,11 +15,11 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding
 
+from unitjax.backend.cpu import SLOT_BLOCK
 from unitjax.decode import sampling
 from unitjax.decode.options import SamplingOptions
 from unitjax.decode.rules import Holds, Rules
 from unitjax.decode.state import Hypotheses, Prompts, Start, frames_at
-from unitjax.models.cache import SLOT_BLOCK
 from unitjax.sharding import EVERYWHERE
 
 _CATCH_UP = 16  # frames that the next window reads in one pass

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
+from unitjax.backend.plain import Backend
 from unitjax.models.cache import Slots
 from unitjax.models.dialogue_config import ModelConfig
 from unitjax.models.dropout import Noise
 from unitjax.models.layers import LayerCache, LayerSettings, TransformerLayer
 from unitjax.models.linear import Linear, table
-from unitjax.models.numerics import Numerics, project
 from unitjax.models.stack import Stack, StackSettings, position_setting
 
 
@@ -34,11 +34,11 @@ class Outputs(NamedTuple):
 
 
 class DialogueTransformer(Stack):
-    def __init__(self, config: ModelConfig, sizes: Sizes, numerics: Numerics, rngs: nnx.Rngs):
+    def __init__(self, config: ModelConfig, sizes: Sizes, backend: Backend, rngs: nnx.Rngs):
         width, inputs, outputs = config.decoder_embed_dim, config.input_width, config.output_width
-        self.config, self.sizes, self.numerics = config, sizes, numerics
+        self.config, self.sizes = config, sizes
         self.embedding = table(sizes.vocabulary, inputs, rngs)
-        self.project_in = Linear(inputs, width, numerics, rngs, bias=False) if inputs != width else None
+        self.project_in = Linear(inputs, width, backend, rngs, bias=False) if inputs != width else None
         settings = LayerSettings(
             width=width,
             heads=config.decoder_attention_heads,
@@ -47,7 +47,7 @@ class DialogueTransformer(Stack):
             dropout=config.dropout,
             attention_dropout=config.attention_dropout,
             activation_dropout=config.activation_dropout,
-            numerics=numerics,
+            backend=backend,
         )
         stack = StackSettings(
             width=width,
@@ -63,9 +63,12 @@ class DialogueTransformer(Stack):
         )
         plain = config.decoder_layers - config.cross_layers
         super().__init__(
-            stack, lambda index: TransformerLayer(settings, rngs, source_width=None if index < plain else width), rngs
+            stack,
+            lambda index: TransformerLayer(settings, rngs, source_width=None if index < plain else width),
+            backend,
+            rngs,
         )
-        self.project_out = Linear(width, outputs, numerics, rngs, bias=False) if outputs != width else None
+        self.project_out = Linear(width, outputs, backend, rngs, bias=False) if outputs != width else None
         untied = sizes.heads - config.share_decoder_input_output_embed
         self.unit_heads = table(untied * sizes.output_vocabulary, outputs, rngs) if untied else None
         self.duration_heads = None
@@ -101,5 +104,5 @@ class DialogueTransformer(Stack):
         x = x if self.project_out is None else self.project_out(x)
         tables = [self.embedding[...]] if self.config.share_decoder_input_output_embed else []
         tables += [] if self.unit_heads is None else [self.unit_heads[...]]
-        logits = project(x, jnp.concatenate(tables), self.numerics).reshape(*x.shape[:-1], self.sizes.heads, -1)
+        logits = self.backend.linear(x, jnp.concatenate(tables)).reshape(*x.shape[:-1], self.sizes.heads, -1)
         return Outputs(logits, None if self.duration_heads is None else self.duration_heads(x))

@@ -13,13 +13,14 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from unitjax.backend.arrays import Taps
+from unitjax.backend.plain import Backend
 from unitjax.data.dictionary import EOS, PAD
 from unitjax.decode.state import Prediction
 from unitjax.models.cache import Slots
 from unitjax.models.dropout import Noise, split
 from unitjax.models.layers import LayerCache, LayerSettings, Sight, TransformerLayer
-from unitjax.models.linear import Convolution, Linear, Taps, table
-from unitjax.models.numerics import Numerics, project
+from unitjax.models.linear import Convolution, Linear, table
 from unitjax.models.speaker import SpeakerMixer, Speakers
 from unitjax.models.stack import Stack, StackSettings, position_setting
 from unitjax.models.transformer_config import DecoderConfig, Side, SpeechModelConfig, TextModelConfig
@@ -33,7 +34,7 @@ class Encoded(NamedTuple):
     layers: list[Array]  # each layer's output, before the final norm
 
 
-def _layer(config: DecoderConfig, side: Side, numerics: Numerics) -> LayerSettings:
+def _layer(config: DecoderConfig, side: Side, backend: Backend) -> LayerSettings:
     return LayerSettings(
         width=getattr(config, f"{side}_embed_dim"),
         heads=getattr(config, f"{side}_attention_heads"),
@@ -42,7 +43,7 @@ def _layer(config: DecoderConfig, side: Side, numerics: Numerics) -> LayerSettin
         dropout=config.dropout,
         attention_dropout=config.attention_dropout,
         activation_dropout=config.activation_dropout,
-        numerics=numerics,
+        backend=backend,
         norm_first=getattr(config, f"{side}_normalize_before"),
     )
 
@@ -62,9 +63,9 @@ def _stack(config: DecoderConfig, side: Side, *, tokens: bool = True) -> StackSe
 
 
 class TokenEncoder(Stack):
-    def __init__(self, config: TextModelConfig, vocabulary: int, numerics: Numerics, rngs: nnx.Rngs):
-        layer = _layer(config, "encoder", numerics)
-        super().__init__(_stack(config, "encoder"), lambda _: TransformerLayer(layer, rngs), rngs)
+    def __init__(self, config: TextModelConfig, vocabulary: int, backend: Backend, rngs: nnx.Rngs):
+        layer = _layer(config, "encoder", backend)
+        super().__init__(_stack(config, "encoder"), lambda _: TransformerLayer(layer, rngs), backend, rngs)
         self.embedding = None if config.share_all_embeddings else table(vocabulary, layer.width, rngs)
 
     def __call__(self, batch: Batch, noise: Noise | None, target_embedding: Array) -> Encoded:
@@ -78,16 +79,18 @@ class TokenEncoder(Stack):
 
 class SpeechEncoder(Stack):
     def __init__(
-        self, config: SpeechModelConfig, features: int, speakers: Speakers | None, numerics: Numerics, rngs: nnx.Rngs
+        self, config: SpeechModelConfig, features: int, speakers: Speakers | None, backend: Backend, rngs: nnx.Rngs
     ):
-        layer, kernels = _layer(config, "encoder", numerics), config.conv_kernel_sizes
-        super().__init__(_stack(config, "encoder", tokens=False), lambda _: TransformerLayer(layer, rngs), rngs)
+        layer, kernels = _layer(config, "encoder", backend), config.conv_kernel_sizes
+        super().__init__(
+            _stack(config, "encoder", tokens=False), lambda _: TransformerLayer(layer, rngs), backend, rngs
+        )
         widths = [features, *[config.conv_channels // 2] * (len(kernels) - 1), layer.width]
         self.subsampler = nnx.List(
-            Convolution(inputs, 2 * outputs, Taps(kernel, stride=2), numerics, rngs, gain=1 / 3)
+            Convolution(inputs, 2 * outputs, Taps(kernel, stride=2), backend, rngs, gain=1 / 3)
             for (inputs, outputs), kernel in zip(itertools.pairwise(widths), kernels, strict=True)
         )
-        self.speaker = SpeakerMixer(layer.width, speakers, numerics, rngs) if speakers else None
+        self.speaker = SpeakerMixer(layer.width, speakers, backend, rngs) if speakers else None
 
     def __call__(self, batch: Batch, noise: Noise | None, target_embedding: Array) -> Encoded:
         """The source [B, S, feature] is padded on the right."""
@@ -105,20 +108,19 @@ class TokenDecoder(Stack):
         config: DecoderConfig,
         vocabulary: int,
         source_width: int,
-        numerics: Numerics,
+        backend: Backend,
         rngs: nnx.Rngs,
         per_step: int = 1,
     ):
-        layer, width = _layer(config, "decoder", numerics), config.decoder_embed_dim
+        layer, width = _layer(config, "decoder", backend), config.decoder_embed_dim
         super().__init__(
-            _stack(config, "decoder"), lambda _: TransformerLayer(layer, rngs, source_width=source_width), rngs
+            _stack(config, "decoder"), lambda _: TransformerLayer(layer, rngs, source_width=source_width), backend, rngs
         )
-        self.numerics = numerics
         self.embedding = table(vocabulary, width, rngs)
         tied = config.share_decoder_input_output_embed or getattr(config, "share_all_embeddings", False)
         self.output_table = None if tied else table(vocabulary, width, rngs)
-        self.join = Linear(per_step * width, width, numerics, rngs, gain=1.0, bias=False) if per_step > 1 else None
-        self.fork = Linear(width, per_step * width, numerics, rngs, gain=1.0, bias=False) if per_step > 1 else None
+        self.join = Linear(per_step * width, width, backend, rngs, gain=1.0, bias=False) if per_step > 1 else None
+        self.fork = Linear(width, per_step * width, backend, rngs, gain=1.0, bias=False) if per_step > 1 else None
 
     def __call__(
         self, tokens: Array, noise: Noise | None, sight: Sight, temperature: Any = None, **place: Any
@@ -132,7 +134,7 @@ class TokenDecoder(Stack):
         x = x if self.fork is None else self.fork(x).reshape(rows, steps, per_step, -1).swapaxes(1, 2)
         x = x if temperature is None else x / temperature  # far smaller than the logits
         weights = self.embedding if self.output_table is None else self.output_table
-        return project(x.astype(self.numerics.dtype), weights[...], self.numerics), states, cache
+        return self.backend.linear(x.astype(self.backend.dtype), weights[...]), states, cache
 
 
 @dataclasses.dataclass(frozen=True)
@@ -153,8 +155,8 @@ class EncoderDecoder(nnx.Module):
         def build(head: Head) -> nnx.Module:
             width = (decoder if head.on_decoder else encoder).settings.width
             if head.decoder is None:
-                return Linear(width, head.vocabulary, decoder.numerics, rngs)
-            return TokenDecoder(head.decoder, head.vocabulary, width, decoder.numerics, rngs)
+                return Linear(width, head.vocabulary, decoder.backend, rngs)
+            return TokenDecoder(head.decoder, head.vocabulary, width, decoder.backend, rngs)
 
         self.encoder, self.decoder, self.heads = encoder, decoder, heads
         self.auxiliary: nnx.List[Any] = nnx.List(map(build, heads))

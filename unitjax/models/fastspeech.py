@@ -3,6 +3,7 @@
 Axes: B rows, P phones, T frames, D width, V units.
 """
 
+import dataclasses
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -12,12 +13,13 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
+from unitjax.backend.arrays import Taps
+from unitjax.backend.plain import Backend
 from unitjax.models.dropout import Noise, dropout, split
 from unitjax.models.fastspeech_config import ModelConfig
 from unitjax.models.layers import LayerSettings, Sight, TransformerLayer
-from unitjax.models.linear import Convolution, Linear, Taps, table
+from unitjax.models.linear import Convolution, Linear, table
 from unitjax.models.norm import LayerNorm
-from unitjax.models.numerics import Numerics
 from unitjax.models.speaker import SpeakerMixer, Speakers
 from unitjax.models.stack import Stack, StackSettings, sinusoids
 
@@ -34,11 +36,11 @@ class Sizes(NamedTuple):
 class Predictor(nnx.Module):
     """One number for each phone."""
 
-    def __init__(self, inputs: int, width: int, kernel: int, rate: float, numerics: Numerics, rngs: nnx.Rngs):
+    def __init__(self, inputs: int, width: int, kernel: int, rate: float, backend: Backend, rngs: nnx.Rngs):
         self.rate = rate
-        self.convolutions = nnx.List(Convolution(size, width, Taps(kernel), numerics, rngs) for size in (inputs, width))
-        self.norms = nnx.List(LayerNorm(width) for _ in self.convolutions)
-        self.output = Linear(width, 1, Numerics(platform=numerics.platform), rngs)  # durations need float32
+        self.convolutions = nnx.List(Convolution(size, width, Taps(kernel), backend, rngs) for size in (inputs, width))
+        self.norms = nnx.List(LayerNorm(width, backend) for _ in self.convolutions)
+        self.output = Linear(width, 1, dataclasses.replace(backend, dtype=jnp.float32), rngs)  # durations need float32
 
     def __call__(self, x: Array, lengths: Array, noise: Noise | None) -> Array:
         for convolution, norm, own_noise in zip(self.convolutions, self.norms, split(noise, 2), strict=True):
@@ -49,8 +51,8 @@ class Predictor(nnx.Module):
 class Contour(Predictor):
     """Pitch or energy: a predictor, and an embedding of the value."""
 
-    def __init__(self, config: ModelConfig, span: tuple[float, float], numerics: Numerics, rngs: nnx.Rngs):
-        super().__init__(*config.predictor, numerics, rngs)
+    def __init__(self, config: ModelConfig, span: tuple[float, float], backend: Backend, rngs: nnx.Rngs):
+        super().__init__(*config.predictor, backend, rngs)
         self.span, self.embedding = span, table(config.var_pred_n_bins, config.encoder_embed_dim, rngs)
 
     def embed(self, values: Array) -> Array:
@@ -59,7 +61,7 @@ class Contour(Predictor):
 
 
 class Blocks(Stack):
-    def __init__(self, config: ModelConfig, depth: int, heads: int, rate: float, numerics: Numerics, rngs: nnx.Rngs):
+    def __init__(self, config: ModelConfig, depth: int, heads: int, rate: float, backend: Backend, rngs: nnx.Rngs):
         layer = LayerSettings(
             width=config.encoder_embed_dim,
             heads=heads,
@@ -68,12 +70,14 @@ class Blocks(Stack):
             dropout=config.dropout,
             attention_dropout=config.attention_dropout,
             activation_dropout=0.0,
-            numerics=numerics,
+            backend=backend,
             norm_first=False,
             kernel=config.fft_kernel_size,
             drop_attention_output=False,
         )
-        super().__init__(StackSettings(layer.width, depth, rate), lambda _: TransformerLayer(layer, rngs), rngs)
+        super().__init__(
+            StackSettings(layer.width, depth, rate), lambda _: TransformerLayer(layer, rngs), backend, rngs
+        )
         self.position_scale = nnx.Param(jnp.ones(1))
 
     def __call__(self, x: Array, lengths: Array, noise: Noise | None) -> Array:
@@ -82,17 +86,17 @@ class Blocks(Stack):
 
 
 class FastSpeech(nnx.Module):
-    def __init__(self, config: ModelConfig, sizes: Sizes, numerics: Numerics, rngs: nnx.Rngs):
+    def __init__(self, config: ModelConfig, sizes: Sizes, backend: Backend, rngs: nnx.Rngs):
         width, self.names = config.encoder_embed_dim, tuple(config.contours)
         self.embedding = table(sizes.phones, width, rngs)
         self.encoder = Blocks(
-            config, config.encoder_layers, config.encoder_attention_heads, config.dropout, numerics, rngs
+            config, config.encoder_layers, config.encoder_attention_heads, config.dropout, backend, rngs
         )
-        self.speaker = SpeakerMixer(width, sizes.speakers, numerics, rngs) if sizes.speakers else None
-        self.duration = Predictor(*config.predictor, numerics, rngs)
-        self.contours = nnx.Dict({name: Contour(config, sizes.ranges[name], numerics, rngs) for name in self.names})
-        self.decoder = Blocks(config, config.decoder_layers, config.decoder_attention_heads, 0.0, numerics, rngs)
-        self.output = Linear(width, sizes.outputs, numerics, rngs)
+        self.speaker = SpeakerMixer(width, sizes.speakers, backend, rngs) if sizes.speakers else None
+        self.duration = Predictor(*config.predictor, backend, rngs)
+        self.contours = nnx.Dict({name: Contour(config, sizes.ranges[name], backend, rngs) for name in self.names})
+        self.decoder = Blocks(config, config.decoder_layers, config.decoder_attention_heads, 0.0, backend, rngs)
+        self.output = Linear(width, sizes.outputs, backend, rngs)
 
     def encode(
         self, batch: Mapping[str, Array], noise: Noise | None = None, factors: Mapping[str, Array] | None = None

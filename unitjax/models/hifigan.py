@@ -11,9 +11,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from unitjax.backend.arrays import Taps
+from unitjax.backend.plain import Backend
 from unitjax.models.fastspeech import Predictor
-from unitjax.models.linear import Convolution, Taps, table
-from unitjax.models.numerics import Numerics
+from unitjax.models.linear import Convolution, table
 
 _SLOPE, _LAST_SLOPE, _OUTER_KERNEL = 0.1, 0.01, 7
 
@@ -44,9 +45,9 @@ class Architecture:
 
 
 class ResidualBlock(nnx.Module):
-    def __init__(self, width: int, kernel: int, dilations: tuple[int, ...], numerics: Numerics, rngs: nnx.Rngs):
-        self.dilated = nnx.List(Convolution(width, width, Taps(kernel, 1, step), numerics, rngs) for step in dilations)
-        self.plain = nnx.List(Convolution(width, width, Taps(kernel), numerics, rngs) for _ in dilations)
+    def __init__(self, width: int, kernel: int, dilations: tuple[int, ...], backend: Backend, rngs: nnx.Rngs):
+        self.dilated = nnx.List(Convolution(width, width, Taps(kernel, 1, step), backend, rngs) for step in dilations)
+        self.plain = nnx.List(Convolution(width, width, Taps(kernel), backend, rngs) for _ in dilations)
 
     def __call__(self, x: Array, lengths: Array) -> Array:
         for dilated, plain in zip(self.dilated, self.plain, strict=True):
@@ -57,10 +58,10 @@ class ResidualBlock(nnx.Module):
 class Stage(nnx.Module):
     """The transposed convolution is written as a plain one that gives `factor` frames for each."""
 
-    def __init__(self, shape: Architecture, index: int, numerics: Numerics, rngs: nnx.Rngs):
+    def __init__(self, shape: Architecture, index: int, backend: Backend, rngs: nnx.Rngs):
         (self.factor, taps), inputs, width = shape.upsampling[index], shape.width >> index, shape.width >> index + 1
-        self.upsample = Convolution(inputs, self.factor * width, Taps(taps), numerics, rngs)
-        self.blocks = nnx.List(ResidualBlock(width, *block, numerics, rngs) for block in shape.blocks)
+        self.upsample = Convolution(inputs, self.factor * width, Taps(taps), backend, rngs)
+        self.blocks = nnx.List(ResidualBlock(width, *block, backend, rngs) for block in shape.blocks)
 
     def __call__(self, x: Array, lengths: Array) -> tuple[Array, Array]:
         x = self.upsample(jax.nn.leaky_relu(x, _SLOPE), lengths).reshape(*x.shape[:2], x.shape[2] * self.factor, -1)
@@ -69,15 +70,15 @@ class Stage(nnx.Module):
 
 
 class UnitHifiGan(nnx.Module):
-    def __init__(self, shape: Architecture, numerics: Numerics, rngs: nnx.Rngs):
+    def __init__(self, shape: Architecture, backend: Backend, rngs: nnx.Rngs):
         inputs, outer, stages = shape.embedding_width, Taps(_OUTER_KERNEL), len(shape.upsampling)
         self.embedding = table(shape.units, inputs, rngs)
         self.speakers = table(shape.speakers, inputs, rngs) if shape.speakers else None
         predictor = shape.duration_predictor
-        self.duration = Predictor(inputs, *predictor, 0.0, numerics, rngs) if predictor else None
-        self.first = Convolution(inputs * (2 if shape.speakers else 1), shape.width, outer, numerics, rngs)
-        self.stages = nnx.List(Stage(shape, index, numerics, rngs) for index in range(stages))
-        self.last = Convolution(shape.width >> stages, 1, outer, numerics, rngs)
+        self.duration = Predictor(inputs, *predictor, 0.0, backend, rngs) if predictor else None
+        self.first = Convolution(inputs * (2 if shape.speakers else 1), shape.width, outer, backend, rngs)
+        self.stages = nnx.List(Stage(shape, index, backend, rngs) for index in range(stages))
+        self.last = Convolution(shape.width >> stages, 1, outer, backend, rngs)
 
     def __call__(self, units: Array, speakers: Array, lengths: Array) -> Array:
         """Units [B, T] and speakers [B] to samples [B, N]."""

@@ -10,35 +10,26 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from unitjax.models.attention import attention, heads_first, recall
+from unitjax.backend.arrays import Taps
+from unitjax.backend.plain import Backend
+from unitjax.models.attention import attend_to_cache, attention, for_cache
 from unitjax.models.cache import KeyValues, Slots
 from unitjax.models.dropout import Noise, dropout, split
-from unitjax.models.linear import Convolution, Linear, Taps, masked, within
+from unitjax.models.linear import Convolution, Linear, masked, within
 from unitjax.models.norm import LayerNorm
-from unitjax.models.numerics import Numerics, to_bits
 from unitjax.options import Activation
 
 LayerCache = dict[str, KeyValues]
 
 
-@jax.custom_jvp
-def _relu(x: Array) -> Array:
-    return jnp.maximum(x, 0)
-
-
-# Told from the output, which the next product keeps anyway, the slope needs no array of its own.
-_relu.defjvps(lambda tangent, out, x: jnp.where(to_bits(out) != 0, tangent, 0))
-
-
-def _gelu(x: Array) -> Array:
+def gelu(x: Array) -> Array:
     """JAX's own goes through erfc, at twice the cost."""
     wide = x.astype(jnp.float32)
     return (0.5 * wide * (1 + jax.lax.erf(wide * 0.5**0.5))).astype(x.dtype)
 
 
-ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "relu": _relu,
-    "gelu": _gelu,
+_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "gelu": gelu,
     "gelu_accurate": jax.nn.gelu,  # fairseq's two names for the tanh approximation
     "gelu_fast": jax.nn.gelu,
     "swish": jax.nn.silu,
@@ -56,7 +47,7 @@ class LayerSettings:
     dropout: float
     attention_dropout: float
     activation_dropout: float
-    numerics: Numerics
+    backend: Backend
     norm_first: bool = True
     kernel: int = 1  # of the feed-forward block
     drop_attention_output: bool = True
@@ -74,12 +65,12 @@ class Attention(nnx.Module):
     """Multi-head attention of a sequence to itself or to another one, of `source_width`."""
 
     def __init__(self, settings: LayerSettings, rngs: nnx.Rngs, *, source_width: int | None = None):
-        width, numerics = settings.width, settings.numerics
+        width, backend = settings.width, settings.backend
         self.settings = settings
-        self.query = Linear(width, width, numerics, rngs, gain=0.5) if source_width else None
+        self.query = Linear(width, width, backend, rngs, gain=0.5) if source_width else None
         parts = 2 if source_width else 3  # [query,] key, value
-        self.fused = Linear(source_width or width, parts * width, numerics, rngs, gain=0.5)
-        self.output = Linear(width, width, numerics, rngs, gain=1.0)
+        self.fused = Linear(source_width or width, parts * width, backend, rngs, gain=0.5)
+        self.output = Linear(width, width, backend, rngs, gain=1.0)
 
     def __call__(
         self,
@@ -96,7 +87,7 @@ class Attention(nnx.Module):
             queries,
             keys,
             values,
-            self.settings.numerics,
+            self.settings.backend,
             lengths=lengths,
             dropout_rate=self.settings.attention_dropout,
             noise=noise,
@@ -106,14 +97,14 @@ class Attention(nnx.Module):
         return self.output(out.reshape(x.shape)), cache
 
     def memorize(self, source: Array) -> KeyValues:
-        dtype = self.settings.numerics.dtype
-        return KeyValues(*(to_bits(heads_first(part.astype(dtype))) for part in self._heads(self.fused(source))))
+        keys, values = self._heads(self.fused(source))
+        return for_cache(keys, values, self.settings.backend)
 
     def recall(self, x: Array, memory: KeyValues, lengths: Array) -> Array:
         """Attention to a source that `memorize` has read."""
         assert self.query is not None
         (queries,), visible = self._heads(self.query(x)), within(lengths, memory.keys.shape[2])[:, None]
-        return self.output(recall(queries, memory, visible, self.settings.numerics).reshape(x.shape))
+        return self.output(attend_to_cache(queries, memory, visible, self.settings.backend).reshape(x.shape))
 
     def _heads(self, x: Array) -> list[Array]:
         parts = jnp.split(x, x.shape[-1] // self.settings.width, -1)
@@ -126,8 +117,8 @@ class FeedForward(nnx.Module):
     def __init__(self, settings: LayerSettings, rngs: nnx.Rngs):
         def linear(inputs: int, outputs: int) -> Linear:
             if settings.kernel > 1:
-                return Convolution(inputs, outputs, Taps(settings.kernel), settings.numerics, rngs)
-            return Linear(inputs, outputs, settings.numerics, rngs)
+                return Convolution(inputs, outputs, Taps(settings.kernel), settings.backend, rngs)
+            return Linear(inputs, outputs, settings.backend, rngs)
 
         self.settings = settings
         self.expand = linear(settings.width, settings.hidden)
@@ -135,7 +126,8 @@ class FeedForward(nnx.Module):
 
     def __call__(self, x: Array, noise: Noise | None, lengths: Array | None = None) -> Array:
         settings, lengths = self.settings, lengths if self.settings.kernel > 1 else None
-        hidden = ACTIVATIONS[settings.activation](self.expand(masked(x, lengths)).astype(settings.numerics.dtype))
+        activate = settings.backend.relu if settings.activation == "relu" else _ACTIVATIONS[settings.activation]
+        hidden = activate(self.expand(masked(x, lengths)).astype(settings.backend.dtype))
         return self.contract(masked(dropout(hidden, settings.activation_dropout, noise), lengths))
 
 
@@ -154,11 +146,11 @@ class TransformerLayer(nnx.Module):
 
     def __init__(self, settings: LayerSettings, rngs: nnx.Rngs, *, source_width: int | None = None):
         self.settings = settings
-        self.self_norm = LayerNorm(settings.width)
+        self.self_norm = LayerNorm(settings.width, settings.backend)
         self.self_attention = Attention(settings, rngs)
-        self.cross_norm = LayerNorm(settings.width) if source_width else None
+        self.cross_norm = LayerNorm(settings.width, settings.backend) if source_width else None
         self.cross_attention = Attention(settings, rngs, source_width=source_width) if source_width else None
-        self.feed_forward_norm = LayerNorm(settings.width)
+        self.feed_forward_norm = LayerNorm(settings.width, settings.backend)
         self.feed_forward = FeedForward(settings, rngs)
 
     def __call__(
@@ -182,7 +174,7 @@ class TransformerLayer(nnx.Module):
                 return self.cross_attention(y, sight.memory, noise, lengths=sight.memory_lengths)[0]
             if sight.memory_lengths is not None:
                 return self.cross_attention.recall(y, cache["memory"], sight.memory_lengths)
-            others = other_channels(x.astype(settings.numerics.dtype))  # dGSLM reads the state before the norm
+            others = other_channels(x.astype(settings.backend.dtype))  # dGSLM reads the state before the norm
             change, updated["cross"] = self.cross_attention(y, others, noise, cache.get("cross"), slots)
             return change
 
@@ -200,7 +192,7 @@ class TransformerLayer(nnx.Module):
 
         def pool(size: int) -> KeyValues:
             shape = (rows, channels * settings.heads, size, settings.width // settings.heads)
-            return KeyValues.empty(shape, settings.numerics.dtype)
+            return KeyValues(*(settings.backend.to_cache(jnp.zeros(shape)) for _ in KeyValues._fields))
 
         if self.cross_attention is None:
             return {"self": pool(capacity)}

@@ -47,7 +47,8 @@ def ctc(logits: Array, frames: Array, labels: Array, lengths: Array, blank: int)
     present = within(lengths, labels.shape[1])
     fits = lengths + ((labels[:, 1:] == labels[:, :-1]) & present[:, 1:]).sum(1) <= frames
     absent_frames = ~within(frames, logits.shape[1])
-    loss = optax.ctc_loss(logits, jnp.float32(absent_frames), labels, jnp.float32(~present), blank_id=blank)
+    with jax.default_matmul_precision("highest"):  # Optax picks the labels' scores by a product
+        loss = optax.ctc_loss(logits, jnp.float32(absent_frames), labels, jnp.float32(~present), blank_id=blank)
     return jnp.where(fits, loss, 0), fits
 
 

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from unitjax.backend.plain import Backend
 from unitjax.models.linear import Linear
-from unitjax.models.numerics import Numerics
 
 
 class Speakers(NamedTuple):
@@ -17,10 +17,10 @@ class Speakers(NamedTuple):
 
 
 class SpeakerMixer(nnx.Module):
-    def __init__(self, width: int, speakers: Speakers, numerics: Numerics, rngs: nnx.Rngs):
+    def __init__(self, width: int, speakers: Speakers, backend: Backend, rngs: nnx.Rngs):
         shape = (speakers.names, speakers.width)
         self.vectors = nnx.Param(jax.random.normal(rngs.params(), shape)) if speakers.names else None
-        self.mix = Linear(width + speakers.width, width, numerics, rngs, gain=1.0)
+        self.mix = Linear(width + speakers.width, width, backend, rngs, gain=1.0)
 
     def __call__(self, x: Array, speaker: Array) -> Array:
         """`speaker` is an index or a vector for each row."""

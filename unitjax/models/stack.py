@@ -11,6 +11,7 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
+from unitjax.backend.plain import Backend
 from unitjax.models.cache import Slots
 from unitjax.models.dropout import Noise, dropout, split
 from unitjax.models.layers import LayerCache, Sight
@@ -45,12 +46,14 @@ def sinusoids(positions: Array, width: int) -> Array:
 
 
 class Stack(nnx.Module):
-    def __init__(self, settings: StackSettings, make_layer: Callable[[int], nnx.Module], rngs: nnx.Rngs):
-        self.settings, width = settings, settings.width
+    def __init__(
+        self, settings: StackSettings, make_layer: Callable[[int], nnx.Module], backend: Backend, rngs: nnx.Rngs
+    ):
+        self.settings, self.backend, width = settings, backend, settings.width
         self.positions = table(settings.positions, width, rngs) if isinstance(settings.positions, int) else None
-        self.embedding_norm = LayerNorm(width) if settings.input_norm else None
+        self.embedding_norm = LayerNorm(width, backend) if settings.input_norm else None
         self.layers: nnx.List[Any] = nnx.List(map(make_layer, range(settings.depth)))
-        self.final_norm = LayerNorm(width) if settings.final_norm else None
+        self.final_norm = LayerNorm(width, backend) if settings.final_norm else None
 
     def states(
         self,
@@ -73,7 +76,7 @@ class Stack(nnx.Module):
             x += sinusoids(positions, settings.width)[:, None]
         x = x if self.embedding_norm is None else self.embedding_norm(x)
         states, updated = [dropout(x, settings.dropout, input_noise)], []
-        apply = _apply_and_recompute if settings.recompute else _apply_layer
+        apply = self.backend.recomputing(_apply_layer) if settings.recompute else _apply_layer
         for index, layer in enumerate(self.layers):
             x, layer_cache = apply(layer, states[-1], noises[index], cache[index] if cache else {}, slots, sight)
             states.append(x)
@@ -92,16 +95,3 @@ def _apply_layer(
     layer: Any, x: Array, noise: Noise | None, cache: LayerCache, slots: Slots | None, sight: Sight | None
 ) -> tuple[Array, LayerCache]:
     return layer(x, noise, cache, slots, sight or Sight())
-
-
-def _recompute(saved: tuple[Any, ...], gradients: tuple[Array, Any]) -> tuple[Any, ...]:
-    layer, x, *rest, sight = saved
-    # A CPU drops jax.checkpoint's barrier and reuses the first pass. Depending on the gradient prevents that.
-    x += 0 * gradients[0][..., :1]
-    backward = jax.vjp(lambda layer, x, sight: _apply_layer(layer, x, *rest, sight)[0], layer, x, sight)[1]
-    d_layer, d_x, d_sight = backward(gradients[0])
-    return d_layer, d_x, *[None] * len(rest), d_sight
-
-
-_apply_and_recompute = jax.custom_vjp(_apply_layer)
-_apply_and_recompute.defvjp(lambda *inputs: (_apply_layer(*inputs), inputs), _recompute)

@@ -12,15 +12,13 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
-from unitjax.models.layers import ACTIVATIONS, LayerSettings, Sight, TransformerLayer
-from unitjax.models.linear import Convolution, Linear, Taps, convolve, masked, within
-from unitjax.models.norm import EPSILON, LayerNorm
-from unitjax.models.numerics import Numerics, from_bits, product, to_bits
+from unitjax.backend.arrays import Taps, product
+from unitjax.backend.plain import NORM_EPSILON, Backend
+from unitjax.models.layers import LayerSettings, Sight, TransformerLayer, gelu
+from unitjax.models.linear import Convolution, Linear, masked, within
+from unitjax.models.norm import LayerNorm
 from unitjax.models.stack import Stack, StackSettings
 from unitjax.options import Activation
-
-_CPU_TILE = 64  # frames whose samples stay in a core's cache through all the convolutions
-_gelu = ACTIVATIONS["gelu"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,22 +54,22 @@ class Architecture:
 
 
 class FeatureExtractor(nnx.Module):
-    def __init__(self, shape: Architecture, numerics: Numerics, rngs: nnx.Rngs):
-        self.shape, self.on_cpu = shape, numerics.platform == "cpu"
+    def __init__(self, shape: Architecture, backend: Backend, rngs: nnx.Rngs):
+        self.shape, self.tile = shape, backend.feature_tile_frames
         widths = [1, *(width for width, _, _ in shape.convolutions)]
         # The first norm magnifies empty bands, such as a telephone's upper half, and bfloat16's noise with them.
-        exact = dataclasses.replace(numerics, dtype=jnp.float32)
+        exact = dataclasses.replace(backend, dtype=jnp.float32)
         self.convolutions = nnx.List(
-            Convolution(widths[index], width, Taps(kernel, stride, valid=True), numerics if index else exact, rngs)
+            Convolution(widths[index], width, Taps(kernel, stride, valid=True), backend if index else exact, rngs)
             for index, (width, kernel, stride) in enumerate(shape.convolutions)
         )
-        self.norms = nnx.List(map(LayerNorm, widths[1:] if shape.norm_each else widths[1:2]))
+        self.norms = nnx.List(LayerNorm(width, backend) for width in (widths[1:] if shape.norm_each else widths[1:2]))
 
     def __call__(self, samples: Array, lengths: Array) -> Array:
         """Samples [B, N] to features [B, 1, T, D]."""
         shape, frames = self.shape, self.shape.frames(samples.shape[1])
         scaling = None if shape.norm_each else self._norm_over_time(samples[:, None, :, None], lengths)
-        tile = math.gcd(frames, _CPU_TILE) if self.on_cpu else frames
+        tile = math.gcd(frames, self.tile or frames)
 
         def extract(start: Array) -> Array:
             x = lax.dynamic_slice_in_dim(samples, start * shape.hop, shape.samples(tile), 1)[:, None, :, None]
@@ -81,7 +79,7 @@ class FeatureExtractor(nnx.Module):
                     x = self.norms[index](x)
                 elif index == 0:
                     x = x * scaling[0] + scaling[1]
-                x = _gelu(x)
+                x = gelu(x)
             return x[:, 0]
 
         return lax.map(extract, jnp.arange(0, frames, tile)).swapaxes(0, 1).reshape(len(samples), 1, frames, -1)
@@ -96,24 +94,22 @@ class FeatureExtractor(nnx.Module):
         # The covariance's square root keeps the digits that a filter for an empty band needs.
         root = jnp.linalg.qr(masked(windows - mean, counts), mode="r")
         variance = (dot("bcji,oi->bcjo", root, filters) ** 2).sum(2, keepdims=True) / counts[:, None, None, None]
-        gain = norm.scale[...] * lax.rsqrt(variance + EPSILON)
+        gain = norm.scale[...] * lax.rsqrt(variance + NORM_EPSILON)
         return gain, norm.bias[...] - gain * (dot("bcti,oi->bcto", mean, filters) + first.bias[...])
 
 
 class Wav2Vec(Stack):
-    def __init__(self, shape: Architecture, numerics: Numerics, rngs: nnx.Rngs):
+    def __init__(self, shape: Architecture, backend: Backend, rngs: nnx.Rngs):
         layer = LayerSettings(
-            shape.width, shape.heads, shape.hidden, shape.activation, 0.0, 0.0, 0.0, numerics, shape.norm_first
+            shape.width, shape.heads, shape.hidden, shape.activation, 0.0, 0.0, 0.0, backend, shape.norm_first
         )
         stack = StackSettings(shape.width, shape.depth, input_norm=not shape.norm_first)
-        super().__init__(stack, lambda _: TransformerLayer(layer, rngs), rngs)
+        super().__init__(stack, lambda _: TransformerLayer(layer, rngs), backend, rngs)
         self.shape, features = shape, shape.convolutions[-1][0]
-        self.extractor = FeatureExtractor(shape, numerics, rngs)
-        self.feature_norm = LayerNorm(features) if shape.feature_norm else None
-        self.projection = Linear(features, shape.width, numerics, rngs)
-        self.position = Linear(
-            shape.position_kernel * shape.width // shape.position_groups, shape.width, numerics, rngs
-        )
+        self.extractor = FeatureExtractor(shape, backend, rngs)
+        self.feature_norm = LayerNorm(features, backend) if shape.feature_norm else None
+        self.projection = Linear(features, shape.width, backend, rngs)
+        self.position = Linear(shape.position_kernel * shape.width // shape.position_groups, shape.width, backend, rngs)
 
     def __call__(self, samples: Array, lengths: Array) -> Array:
         """Samples [B, N] to the last layer's output [B, T, D]."""
@@ -123,17 +119,12 @@ class Wav2Vec(Stack):
             samples *= lax.rsqrt((samples**2).sum(1, keepdims=True) / counts + epsilon)
         x, frames = self.extractor(samples, lengths), jnp.maximum(self.shape.frames(lengths), 0)
         x = masked(self.projection(x if self.feature_norm is None else self.feature_norm(x)), frames)
-        return self.states(x + _gelu(self._positions(x)), sight=Sight(frames))[0][-1][:, 0]
+        return self.states(x + gelu(self._positions(x)), sight=Sight(frames))[0][-1][:, 0]
 
     def _positions(self, x: Array) -> Array:
         """A long convolution, within groups of features."""
-        groups, taps, weight = self.shape.position_groups, Taps(self.shape.position_kernel), self.position.weight[...]
-        inputs = jnp.moveaxis(x.reshape(*x.shape[:3], groups, -1), 3, 0)
-        outputs = lax.map(
-            lambda group: convolve(group[0], from_bits(group[1]), taps, self.position.numerics),
-            (inputs, to_bits(weight).reshape(groups, -1, weight.shape[1])),
-        )
-        return jnp.moveaxis(outputs, 0, 3).reshape(x.shape) + self.position.bias[...]
+        taps = Taps(self.shape.position_kernel)
+        return self.backend.convolve(x, self.position.weight[...], taps) + self.position.bias[...]
 
 
 def nearest(states: Array, centroids: Array) -> Array:

@@ -11,12 +11,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from unitjax.models.numerics import from_bits, product, row_sums, to_bits
+from unitjax.backend.arrays import from_bits, product, row_sums, to_bits
 
 _MASKED = -1e30  # finite, so that a query that sees nothing gives no NaN
 _BLOCK = 512
 _STRIP = 256  # a block's strips of queries are independent, so two cores can work at once
-_CPU_SCORES = 2**18  # as many as stay in a core's cache
 
 
 class Softmax(NamedTuple):
@@ -50,10 +49,13 @@ def _scores(queries: Array, keys: Array, visible: Array | None) -> Array:
     return scores if visible is None else jnp.where(visible, scores, _MASKED)
 
 
-def blockwise_attention(queries: Array, keys: Array, values: Array, lengths: Array | None, platform: str) -> Array:
+def blockwise_attention(
+    queries: Array, keys: Array, values: Array, lengths: Array | None, most_scores: int | None = None
+) -> Array:
     """[row, time, head, d]. Queries see a row's first `lengths` keys or, without lengths, those up to their own frame.
 
-    In the causal case there may be several keys to a frame, next to one another.
+    In the causal case there may be several keys to a frame, next to one another. With `most_scores`, only as many
+    heads are taken at a time as have that many scores in a block.
     """
     rows, time, heads, _ = queries.shape
     of_queries = _Blocks.covering(time)
@@ -62,8 +64,8 @@ def blockwise_attention(queries: Array, keys: Array, values: Array, lengths: Arr
     else:
         of_keys = _Blocks.covering(keys.shape[1])
     group = rows * heads
-    if platform == "cpu":
-        group = fitting_divisor(group, _CPU_SCORES // (min(of_queries.size, _STRIP) * of_keys.size))
+    if most_scores:
+        group = fitting_divisor(group, most_scores // (min(of_queries.size, _STRIP) * of_keys.size))
     if lengths is not None:
         lengths = jnp.repeat(lengths, heads).reshape(-1, group, 1, 1)
     return _attend(queries, keys, values, lengths, _Tiling(rows, heads, group, of_queries, of_keys)).reshape(
@@ -157,9 +159,9 @@ def _forward(
 def _backward(tiling: _Tiling, saved: tuple[Any, ...], gradient: Array) -> tuple[Array | None, ...]:
     *inputs, lengths, log_total, out = saved
     by_head = (tiling.rows, tiling.queries.time, tiling.heads, -1)
-    drift = row_sums((out.astype(jnp.float32) * gradient).reshape(by_head))
-    drift, gradient = (tiling.split(x, tiling.queries) for x in (drift, gradient.reshape(by_head)))
-    fixed = (lengths, log_total, from_bits(drift), gradient)
+    row_terms = row_sums((out.astype(jnp.float32) * gradient).reshape(by_head))
+    row_terms, gradient = (tiling.split(x, tiling.queries) for x in (row_terms, gradient.reshape(by_head)))
+    fixed = (lengths, log_total, from_bits(row_terms), gradient)
 
     def overwrite(group: Array, arrays: tuple[Array, ...]) -> tuple[Array, ...]:
         """Each group's gradients take the place of its inputs, which nothing needs any more."""
@@ -172,7 +174,7 @@ def _backward(tiling: _Tiling, saved: tuple[Any, ...], gradient: Array) -> tuple
 
 def _group_gradients(tiling: _Tiling, *arrays: Any) -> tuple[Array, ...]:
     """The gradients of keys and values are built transposed, so that no block of scores has to be."""
-    queries, keys, values, lengths, log_total, drift, gradient = arrays
+    queries, keys, values, lengths, log_total, row_terms, gradient = arrays
     queries_t, gradient_t = queries.swapaxes(-1, -2), gradient.swapaxes(-1, -2)
     dtype = from_bits(queries).dtype
     dot = functools.partial(product, dtype=dtype)
@@ -186,7 +188,7 @@ def _group_gradients(tiling: _Tiling, *arrays: Any) -> tuple[Array, ...]:
                 scores = _scores(from_bits(queries[i][:, rows]), key, mask)
                 weights = jnp.exp(scores - log_total[i][:, rows]).astype(dtype)
                 d_weights = dot("gqd,gkd->gqk", from_bits(gradient[i][:, rows]), value)
-                d_scores = weights * (d_weights - drift[i][:, rows])
+                d_scores = weights * (d_weights - row_terms[i][:, rows])
                 d_query.append(dot("gqk,gkd->gqd", d_scores, key))
                 unseen = ((0, 0), (0, 0), (0, keys.shape[-2] - seen.stop))
                 d_key += jnp.pad(dot("gdq,gqk->gdk", from_bits(queries_t[i][..., rows]), d_scores), unseen)
