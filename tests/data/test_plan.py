@@ -106,3 +106,5 @@ def test_windows_cover_each_new_frame_once_with_enough_context(total, context, f
     assert [frame for _, new, end in spans for frame in range(new, end)] == list(range(first, total))
     assert all(end - start <= context and (start == 0 or new - start >= context // 2) for start, new, end in spans)
     assert len(spans) <= 1 or total > context
+    starts = [start for start, new, end in windows(total + 7, context) for _ in range(new, end)]
+    assert [start for start, new, end in spans for _ in range(new, end)] == starts[first:total]

@@ -58,6 +58,46 @@ def test_generation_slides_past_the_context():
     assert_continues(hypotheses[1].units, long, 200)
 
 
+def test_past_the_context_a_frame_does_not_depend_on_what_follows_it():
+    model = reference_model("options")
+    short, long = (
+        each["frame_log_probabilities"]["unitA"] for each in model.score([prompt(model.context), prompt(400)])
+    )
+    np.testing.assert_allclose(short, long[: model.context], atol=1e-5)
+    few, many = (model.sample([prompt(20)], frames=frames)[0]["unitA"].split() for frames in (model.context, 400))
+    assert few == many[: len(few)]
+
+
+def test_a_stream_gives_the_offline_units_through_changes_of_window():
+    model = reference_model("options")
+    user = CALLS["unitA"][: 3 * model.context]
+    (offline,) = model.sample([{"unitA": user, "unitB": ["<unk>"] * len(user)}], frames=0, seed=2)
+    assert model.stream(seed=2).step({"unitA": user})["unitB"] == offline["unitB"]
+
+
+def test_a_search_that_ends_just_past_the_context_keeps_all_its_beams():
+    model = reference_model("options")
+    (hypotheses,) = model.beam_search([prompt(model.context - 30)], frames=30, beam=2)
+    assert len({str(each.units) for each in hypotheses}) == 2 and hypotheses[0].score >= hypotheses[1].score
+
+
+def test_a_temperature_or_top_p_at_or_near_zero_is_greedy():
+    model, prompts = reference_model("dlm5"), [prompt(9)]
+    greedy = model.sample(prompts, frames=60, top_k=1)
+    for options in ({"temperature": 0}, {"temperature": 1e-9}, {"temperature": (1e-60, 1e-5)}, {"top_p": 1e-60}):
+        assert model.sample(prompts, frames=60, **options) == greedy != model.sample(prompts, frames=60)
+    assert [each.units for each in model.beam_search(prompts, frames=60, beam=4, temperature=0)[0]] == greedy
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"seed": 1}, "seed applies only to sampling"), ({"lenpen": 1000}, "lenpen cannot be 1000")],
+)
+def test_beam_search_refuses_what_it_cannot_use(options, message):
+    with pytest.raises(UserError, match=message):
+        reference_model("dlm5").beam_search([prompt(3)], **options)
+
+
 def test_blocked_ngrams_of_runs_never_return():
     def repeats(**options):
         (result,) = reference_model("dlm5").sample([prompt(0)], frames=200, top_k=1, **options)
@@ -160,7 +200,8 @@ def test_blocks_over_the_position_limit_are_refused_or_skipped_and_counted(tmp_p
         ({"topk": 3}, "Did you mean top_k"),
         ({"lenpen": 2}, "only to beam search"),
         ({"beam": 2}, "only to beam_search"),
-        ({"temperature": 0}, "temperature cannot be 0"),
+        ({"temperature": -1}, "temperature cannot be -1"),
+        ({"frames": 10**7, "samples": 1024}, "frames times samples may be at most"),
         ({"temperature": [1, 1, 1]}, "one for each of unitA, unitB"),
     ],
 )

@@ -21,11 +21,22 @@ class Window(NamedTuple):
     end: int
 
 
+def window_shift(context: int) -> int:
+    """How many frames each window starts after the one before."""
+    return max(context // 2, 1)
+
+
 def windows(total: int, context: int, first: int = 0) -> list[Window]:
-    """Covers frames `first` to `total`, so that each sees at least half of `context` frames, or all before it."""
-    ends = list(range(total, first, -max(context // 2, 1)))[::-1]
-    ends = ends[max(sum(end <= context for end in ends) - 1, 0) :]
-    return [Window(max(end - context, 0), new, end) for new, end in zip([first, *ends], ends, strict=False)]
+    """Covers frames `first` to `total`, so that each sees at least half of `context` frames, or all before it.
+
+    Windows are counted from frame 0, so the one that a frame falls in never depends on what follows it.
+    """
+    shift, spans = window_shift(context), []
+    while first < total:
+        start = max((first - context) // shift + 1, 0) * shift
+        spans.append(Window(start, first, min(start + context, total)))
+        first = start + context
+    return spans
 
 
 def overlapping(

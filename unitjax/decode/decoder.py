@@ -19,7 +19,7 @@ from unitjax.data.records import FREE
 from unitjax.decode import sampling
 from unitjax.decode.beam import beam_search
 from unitjax.decode.options import DecodeOptions, SamplingOptions
-from unitjax.decode.rules import Rules
+from unitjax.decode.rules import Rules, greedy_channels
 from unitjax.decode.state import PromptedModel, Prompts, read_prompts
 from unitjax.decode.stream import Stream, StreamPrograms
 from unitjax.sharding import AcrossRows, unstack
@@ -27,6 +27,7 @@ from unitjax.sharding import AcrossRows, unstack
 log = logging.getLogger(__name__)
 
 _SLOT_UNIT = 256
+_SHORT_ENDING = 64  # frames of a last window in which one beam may not branch into enough
 _MOST_SHARING = 8  # samples in a row pay for each other's slots, which outweighs a shared prompt beyond this
 
 
@@ -36,13 +37,23 @@ class Beams(NamedTuple):
     scores: np.ndarray
 
 
+class _Beam(NamedTuple):
+    frames: np.ndarray  # [channel, time]
+    frame_scores: np.ndarray
+
+
 @dataclasses.dataclass
 class _Job:
     """One cache row's work. Its frames are filled in a window at a time."""
 
     frames: np.ndarray  # [hypothesis, channel, time]
     windows: list[Window]
-    salts: np.ndarray | None = None  # [hypothesis, time]
+    salts: np.ndarray | None = None  # [hypothesis, time], in sampling
+    frame_scores: np.ndarray | None = None  # in beam search
+
+    @classmethod
+    def for_search(cls, frames: np.ndarray, frame_scores: np.ndarray, spans: list[Window], beam: int) -> "_Job":
+        return cls(np.repeat(frames[None], beam, 0), spans, frame_scores=np.repeat(frame_scores[None], beam, 0))
 
 
 class _Batch(NamedTuple):
@@ -97,31 +108,50 @@ class Decoder:
         return [np.concatenate([job.frames for job in group]) for group in jobs]
 
     def beam_search(self, weights: Any, prompts: Sequence[np.ndarray], options: DecodeOptions) -> list[Beams]:
-        """Past the context, each window goes on from the best beam of the one before."""
-        beam, jobs = options.beam or 1, []
-        for prompt in prompts:
+        """Past the context, each window goes on from the best beam of the one before, and a short last one from all."""
+        beam, jobs, endings = options.beam or 1, [], {}
+        for index, prompt in enumerate(prompts):
             given = np.pad(prompt, ((0, 0), (0, options.frames + 1)), constant_values=FREE)
             given[:, -1] = self._rules.end
-            jobs.append(_Job(np.repeat(given[None], beam, 0), windows(given.shape[-1], self._context)))
-        frame_scores = [np.zeros(job.frames.shape, np.float32) for job in jobs]
-        exists = {}
+            spans = windows(given.shape[-1], self._context)
+            if len(spans) > 1 and spans[-1].end - spans[-1].new < _SHORT_ENDING:
+                endings[index] = spans.pop()
+            jobs.append(_Job.for_search(given, np.zeros(given.shape, np.float32), spans, beam))
+        found = self._search(weights, jobs, options)
 
-        call, shared = functools.partial(self.search_batch, beam=beam), (weights, self._rules_for(options))
-        for index, (start, new, end), (frames, scores, exists[index]) in self._run(jobs, call, shared, 1, options):
-            for whole, part in ((jobs[index].frames, frames), (frame_scores[index], scores)):
-                kept = part if end == whole.shape[-1] else part[:1]
-                whole[..., new:end] = kept[..., new - start : end - start]
+        last_jobs = [_Job.for_search(*one, [last], beam) for index, last in endings.items() for one in found[index]]
+        ended = iter(self._search(weights, last_jobs, options))
+        for index in endings:
+            candidates = [one for _ in found[index] for one in next(ended)]
+            found[index] = sorted(candidates, key=lambda one: -one.frame_scores.sum(dtype=np.float64))[:beam]
 
         results = []
-        for index, job in enumerate(jobs):
-            frames, scores = job.frames[exists[index]], frame_scores[index][exists[index]]
+        for hypotheses in found:
+            frames, scores = map(np.stack, zip(*hypotheses, strict=True))
             divisor = 1 if options.unnormalized else frames.shape[-1] ** options.lenpen
             results.append(Beams(frames[..., :-1], scores, scores.sum((1, 2), dtype=np.float64) / divisor))
         return results
 
+    def _search(self, weights: Any, jobs: list[_Job], options: DecodeOptions) -> list[list[_Beam]]:
+        """The beams of each job after its last window, best first."""
+        call, shared = functools.partial(self.search_batch, beam=options.beam or 1), (weights, self._rules_for(options))
+        found: list[list[_Beam]] = [[] for _ in jobs]
+        for index, window, (frames, scores, exists) in self._run(jobs, call, shared, 1, options):
+            job, (start, new, end) = jobs[index], window
+            assert job.frame_scores is not None
+            kept = slice(None if window == job.windows[-1] else 1)
+            job.frames[..., new:end] = frames[kept, :, new - start : end - start]
+            job.frame_scores[..., new:end] = scores[kept, :, new - start : end - start]
+            found[index] = [_Beam(job.frames[rank], job.frame_scores[rank]) for rank in np.flatnonzero(exists)]
+        return found
+
     def _rules_for(self, options: SamplingOptions) -> Rules:
+        temperature = options.temperature
         return dataclasses.replace(
             self._rules,
+            greedy=greedy_channels(
+                [x for _, x in sorted(temperature.items())] if isinstance(temperature, dict) else temperature
+            ),
             duration_temperature=options.duration_temperature,
             no_repeat_ngram_size=options.no_repeat_ngram_size,
         )

@@ -1,35 +1,30 @@
 """Decoding options, with the same names in Python and on the command line."""
 
-import functools
-import logging
 from typing import Annotated
 
 import pydantic
 
 from unitjax.options import Count, Natural, Positive, Subwords, Weight, options, refuse_set
 
-_SAMPLING_ONLY = ("samples", "top_k", "top_p")
+_SAMPLING_ONLY = ("samples", "top_k", "top_p", "seed")
 _BEAM_ONLY = ("lenpen", "unnormalized")
+_MOST_FRAMES = 10**8  # over all samples or beams of a prompt
 
-
-@functools.cache
-def _note_unused_seed(seed: int) -> None:
-    """Scripts pass a seed to every command, so it is no error."""
-    if seed:
-        logging.getLogger(__name__).warning("seed has no effect: beam search draws nothing at random.")
+Temperature = Annotated[Weight, pydantic.Field(le=1e30)]
+LengthPenalty = Annotated[float, pydantic.Field(ge=-30, le=30)]  # a higher power of a length would overflow
 
 
 @options
 class SamplingOptions:
     seed: Natural = 0
     """Seed for sampling."""
-    temperature: Positive | tuple[Positive, ...] | dict[str, Positive] = 1.0
-    """Divides the logits: one value, or one for each channel in the order of their sorted names."""
+    temperature: Temperature | tuple[Temperature, ...] | dict[str, Temperature] = 1.0
+    """Divides the logits, and 0 is greedy: one value, or one for each channel in the order of their sorted names."""
     top_k: Count | None = None
     """Sample among this many of the likeliest units; 1 is greedy."""
     top_p: Annotated[Positive, pydantic.Field(le=1)] | None = None
     """Sample among the fewest units that together have this probability."""
-    duration_temperature: Positive = 1.0
+    duration_temperature: Annotated[float, pydantic.Field(ge=1e-30, le=1e30)] = 1.0
     """Divides the predicted durations; above 1 speeds speech up."""
     no_repeat_ngram_size: Annotated[Natural, pydantic.Field(le=64)] = 0
     """Never repeat a sequence of this many runs within a channel."""
@@ -43,7 +38,7 @@ class DecodeOptions(SamplingOptions):
     """Draw this many samples for each prompt."""
     beam: Annotated[Count, pydantic.Field(le=1024)] | None = None
     """Search with this many beams instead of sampling."""
-    lenpen: float = 1.0
+    lenpen: LengthPenalty = 1.0
     """A beam's score is divided by its length to this power."""
     unnormalized: bool = False
     """Do not divide beam scores by the length."""
@@ -51,11 +46,12 @@ class DecodeOptions(SamplingOptions):
     """Frames cached at once, over all devices; by default what fits in memory."""
 
     def __post_init__(self) -> None:
+        if self.frames * (self.beam or self.samples or 1) > _MOST_FRAMES:
+            raise ValueError(f"frames times {'beam' if self.beam else 'samples'} may be at most {_MOST_FRAMES:,}.")
         if self.beam is None:
             refuse_set(self, _BEAM_ONLY, "applies only to beam search; set beam")
         else:
             refuse_set(self, _SAMPLING_ONLY, "applies only to sampling; leave out beam")
-            _note_unused_seed(self.seed)
         if self.unnormalized:
             refuse_set(self, ["lenpen"], "has no effect on unnormalized scores")
 
@@ -66,7 +62,7 @@ class SearchOptions:
 
     beam: Annotated[Count, pydantic.Field(le=1024)] = 5
     """Beams to search with; 1 is greedy."""
-    lenpen: float = 1.0
+    lenpen: LengthPenalty = 1.0
     """A hypothesis's score is divided by its length to this power."""
     unnormalized: bool = False
     """Do not divide scores by the length."""
@@ -80,8 +76,8 @@ class SearchOptions:
     """Sample among this many of the likeliest symbols."""
     top_p: Annotated[Positive, pydantic.Field(le=1)] | None = None
     """Sample among the fewest symbols that together have this probability."""
-    temperature: Positive = 1.0
-    """Divides the logits."""
+    temperature: Temperature = 1.0
+    """Divides the logits; 0 is greedy."""
     max_len_a: Annotated[Weight, pydantic.Field(le=10**6)] | None = None
     """An output has at most a x its source's length + b steps. By default a is 2 for text and 1 for speech."""
     max_len_b: Natural = 200
@@ -90,7 +86,7 @@ class SearchOptions:
     """The fewest steps before the end."""
     match_source_len: bool = False
     """Write exactly as many words as the source has."""
-    unkpen: float = 0.0
+    unkpen: Annotated[float, pydantic.Field(ge=-1e30, le=1e30)] = 0.0
     """Taken off the log-probability of <unk>."""
     no_repeat_ngram_size: Annotated[Natural, pydantic.Field(le=64)] = 0
     """Never repeat a sequence of this many symbols."""
@@ -104,7 +100,6 @@ class SearchOptions:
             refuse_set(self, ("beam", *_BEAM_ONLY), "applies only to beam search; leave out sampling")
         else:
             refuse_set(self, _SAMPLING_ONLY, "applies only to sampling; set sampling")
-            _note_unused_seed(self.seed)
         if self.unnormalized:
             refuse_set(self, ["lenpen"], "has no effect on unnormalized scores")
         if self.match_source_len:

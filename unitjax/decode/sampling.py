@@ -88,5 +88,5 @@ def keep_likeliest(scores: Array, top_k: int | None, top_p: Array | float | None
     best = lax.top_k(scores, min(top_k or scores.shape[-1], scores.shape[-1]))[0]
     if top_p is not None:
         shares = jax.nn.softmax(best)
-        best = jnp.where(shares.cumsum(-1) - shares < top_p, best, jnp.inf)
+        best = jnp.where((shares.cumsum(-1) - shares < top_p).at[..., 0].set(True), best, jnp.inf)
     return jnp.where(scores >= best.min(-1, keepdims=True), scores, -jnp.inf)

@@ -19,7 +19,7 @@ from unitjax.data.sequences import Sources
 from unitjax.decode import sampling
 from unitjax.decode.beam import beam_search
 from unitjax.decode.options import SearchOptions
-from unitjax.decode.rules import Rules
+from unitjax.decode.rules import Rules, greedy_channels
 from unitjax.decode.state import Prompts, blank_start
 from unitjax.errors import UserError
 from unitjax.runtime import backend_type, overlapped
@@ -153,7 +153,10 @@ class SequenceDecoder:
     def _rules_for(self, options: SearchOptions) -> Rules:
         penalty = np.float32(options.unkpen) * (np.arange(self._rules.allowed.shape[1]) == UNK)
         return dataclasses.replace(
-            self._rules, penalty=penalty if options.unkpen else None, no_repeat_ngram_size=options.no_repeat_ngram_size
+            self._rules,
+            greedy=greedy_channels(options.temperature),
+            penalty=penalty if options.unkpen else None,
+            no_repeat_ngram_size=options.no_repeat_ngram_size,
         )
 
     def _sampled(self, frames: np.ndarray) -> list[Output]:

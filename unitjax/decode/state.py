@@ -142,7 +142,10 @@ def read_chunk(
         allowed &= ~(too_soon & (jnp.arange(allowed.shape[-1]) == rules.end))
     if rules.penalty is not None:
         log_probs -= rules.penalty
-    return Chunk(restrict(log_probs, allowed, forced), holds, own), cache
+    scores = restrict(log_probs, allowed, forced)
+    if rules.greedy is not None:
+        scores = jnp.where(rules.greedy[:, None, None] & (scores < scores.max(-1, keepdims=True)), -jnp.inf, scores)
+    return Chunk(scores, holds, own), cache
 
 
 def has_room(state: Hypotheses) -> Array:

@@ -16,9 +16,10 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding
 
 from unitjax.backend.cpu import SLOT_BLOCK
+from unitjax.data.collate import window_shift
 from unitjax.decode import sampling
 from unitjax.decode.options import SamplingOptions
-from unitjax.decode.rules import Holds, Rules
+from unitjax.decode.rules import Holds, Rules, track_holds
 from unitjax.decode.state import Hypotheses, Prompts, Start, frames_at
 from unitjax.sharding import EVERYWHERE
 
@@ -40,11 +41,15 @@ class StreamPrograms:
             state, cache = sampling.sample(bind(weights), prompts, rules, start, key, salts, top_k=top_k, top_p=top_p)
             return state.frames[0, 0], state.holds, cache
 
-        def read(cache: Any, weights: Any, rules: Rules, frames: Array, first: Array) -> Any:
+        def read(
+            cache: Any, weights: Any, rules: Rules, frames: Array, holds: Holds, first: Array, count: Array
+        ) -> Any:
             positions = first + jnp.arange(_CATCH_UP)[None]
             visible = jnp.arange(frames.shape[-1]) <= positions[..., None]
-            tokens = frames_at(frames[None], positions - 1, rules.start)
-            return bind(weights).step(tokens, positions, cache, positions, visible)[1]
+            tokens, earlier = (frames_at(frames[None], positions - back, rules.start) for back in (1, 2))
+            prediction, cache = bind(weights).step(tokens, positions, cache, positions, visible)
+            holds = track_holds(holds, tokens != earlier, prediction.durations, positions, rules)
+            return holds.after(count[None]), cache
 
         self.empty = compiled(empty, static_argnums=(1, 2))
         self.extend = compiled(extend, donate_argnums=0, static_argnums=8)
@@ -54,7 +59,7 @@ class StreamPrograms:
 class Stream:
     def __init__(self, programs: StreamPrograms, weights: Any, rules: Rules, context: int, options: SamplingOptions):
         self._programs, self._weights, self._rules, self._options = programs, weights, rules, options
-        self._context, self._shift = context, max(context // 2, 1)
+        self._context, self._shift = context, window_shift(context)
         channels, slots = len(rules.allowed), -(-(context + _CATCH_UP) // SLOT_BLOCK) * SLOT_BLOCK
         self._cache, self._next_cache = (programs.empty(weights, channels, slots) for _ in range(2))
         # Both programs are compiled and run, and the garbage of that collected, before anybody waits for an answer.
@@ -69,6 +74,7 @@ class Stream:
         self._frames = np.zeros((channels, slots), np.int32)
         self._length = self._next_length = 0
         self._holds = Holds(*np.zeros((2, 1, 1, channels, 1), np.int32))
+        self._next_holds = Holds(*np.zeros((2, 1, channels, 1), np.int32))
         self._salter = sampling.Salter(np.zeros(1))
 
     def push(self, given: np.ndarray) -> np.ndarray:
@@ -98,12 +104,16 @@ class Stream:
 
     def _catch_up(self) -> None:
         frames = np.roll(self._frames, -self._shift, 1)
-        self._next_cache = self._programs.read(self._next_cache, self._weights, self._rules, frames, self._next_length)
-        self._next_length = min(self._next_length + _CATCH_UP, max(self._length - self._shift, 0))
+        count = min(_CATCH_UP, max(self._length - self._shift, 0) - self._next_length)
+        inputs = frames, self._next_holds, self._next_length, count
+        holds, self._next_cache = self._programs.read(self._next_cache, self._weights, self._rules, *inputs)
+        self._next_holds, self._next_length = jax.device_get(holds), self._next_length + count
 
     def _swap(self) -> None:
         self._catch_up()
         self._cache, self._next_cache = self._next_cache, self._cache
         self._frames = np.pad(self._frames[:, self._shift :], ((0, 0), (0, self._shift)), "edge")
-        self._holds = self._holds._replace(until=(self._holds.until - self._shift).clip(0))
+        # Durations are predicted anew in the new window, as they are when a prompt is read into it.
+        self._holds = jax.tree.map(lambda x: x[None], self._next_holds)
+        self._next_holds = jax.tree.map(np.zeros_like, self._next_holds)
         self._length, self._next_length = self._length - self._shift, 0

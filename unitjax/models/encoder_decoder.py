@@ -16,6 +16,7 @@ from jax import Array
 from unitjax.backend.arrays import Taps
 from unitjax.backend.plain import Backend
 from unitjax.data.dictionary import EOS, PAD
+from unitjax.decode.rules import logit_divisor
 from unitjax.decode.state import Prediction
 from unitjax.models.cache import Slots
 from unitjax.models.dropout import Noise, split
@@ -191,7 +192,7 @@ class Stepper:
 
     def __init__(self, model: EncoderDecoder, batch: Batch, temperature: Array):
         self._decoder, self._encoded = model.decoder, model.encode(batch)
-        self._start, self._end, self._temperature = batch.get("start"), batch.get("end"), temperature
+        self._start, self._end, self._temperature = batch.get("start"), batch.get("end"), logit_divisor(temperature)
 
     def empty_cache(self, slots: int) -> list[LayerCache]:
         return self._decoder.empty_cache(len(self._encoded.lengths), 1, slots, self._encoded.output)

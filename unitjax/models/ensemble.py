@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from unitjax.data.dictionary import UNK
+from unitjax.decode.rules import logit_divisor
 from unitjax.decode.state import Prediction
 from unitjax.models.cache import Slots
 from unitjax.models.dialogue import DialogueTransformer, Outputs
@@ -45,7 +46,7 @@ class Ensemble:
 
     def _combine(self, states: Sequence[Array]) -> Outputs:
         outputs = [member.predict(state) for member, state in zip(self._members, states, strict=True)]
-        temperature = 1 if self._temperature is None else self._temperature[:, None, None, None]
+        temperature = 1 if self._temperature is None else logit_divisor(self._temperature)[:, None, None, None]
         log_probs = [jax.nn.log_softmax(output.logits / temperature) for output in outputs]
         durations = [output.durations for output in outputs if output.durations is not None]
         mean = log_probs[0] if len(outputs) == 1 else jax.nn.logsumexp(jnp.stack(log_probs), 0) - math.log(len(outputs))

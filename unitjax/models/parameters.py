@@ -7,6 +7,7 @@ import jax
 from flax import nnx
 
 from unitjax.errors import UserError
+from unitjax.models.linear import Linear
 
 Model = TypeVar("Model", bound=nnx.Module)
 Params = dict[str, Any]
@@ -24,6 +25,11 @@ class Blueprint(Generic[Model]):
         self._build = build
         abstract = nnx.eval_shape(lambda: build(nnx.Rngs(0)))
         self.shapes = parameters(abstract)
+        self._rounded = {
+            ".".join(map(str, (*path, "weight"))): module.backend.dtype
+            for path, module in nnx.iter_graph(abstract)
+            if isinstance(module, Linear)
+        }
         self._graph, state = nnx.split(abstract)
         self._structure = jax.tree.structure(state)
 
@@ -32,6 +38,10 @@ class Blueprint(Generic[Model]):
 
     def bind(self, params: Params) -> Model:
         return nnx.merge(self._graph, jax.tree.unflatten(self._structure, [params[name] for name in self.shapes]))
+
+    def for_inference(self, params: Params) -> Params:
+        """Rounds each linear layer's weight to the type that the layer computes in: once, instead of at every use."""
+        return params | {name: params[name].astype(dtype) for name, dtype in self._rounded.items()}
 
     def check(self, params: Mapping[str, Any], origin: object) -> None:
         for name in sorted({*self.shapes, *params}):
