@@ -11,6 +11,8 @@ def get_config() -> Config:
         data=DataConfig(max_tokens=20_000, num_batch_buckets=12),
         model=ModelConfig(dropout=0.1, attention_dropout=0.1, max_target_positions=2048),
         loss=LossConfig(label_smoothing=0.1),
-        optimizer=OptimizerConfig(warmup_updates=3000, warmup_init_lr=5e-6, adam_betas=(0.9, 0.999), clip_norm=5.0),
+        optimizer=OptimizerConfig(
+            lr_scheduler="tri_stage", warmup_updates=3000, warmup_init_lr=5e-6, adam_betas=(0.9, 0.999), clip_norm=5.0
+        ),
         train=TrainConfig(max_update=10_000, update_freq=4),
     )

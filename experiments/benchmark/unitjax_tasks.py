@@ -18,7 +18,7 @@ RECIPES = {
         "speech_to_unit_fisher",
         {"data.path": "speech", "data.max_tokens": 8000, "data.multitask_config_yaml": "multitask.yaml"},
     ),
-    "text_to_unit": ("text_to_unit_s", {"data.path": "phones", "data.max_tokens": 4000}),
+    "text_to_unit": ("text_to_unit_s", {"data.path": "phones", "data.max_tokens": 4000, "loss.label_smoothing": 0}),
 }
 
 

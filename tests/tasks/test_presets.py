@@ -27,6 +27,7 @@ SPEECH |= {"share_decoder_input_output_embed": True, "warmup_updates": 10_000}
 LIBRISPEECH = SPEECH | {"tokens": 8 * 40_000, "max_update": 300_000, "max_target_positions": 1024}
 SPEECHLM = ADAM | {"tokens": 4 * 20_000, "max_update": 10_000, "label_smoothing": 0.1, "dur_loss_weight": 1}
 SPEECHLM |= {"lr": 5e-4, "warmup_updates": 3000, "warmup_init_lr": 5e-6, "clip_norm": 5, "max_target_positions": 2048}
+SPEECHLM |= {"lr_scheduler": "tri_stage"}
 SPEECHLM |= {"dropout": 0.1, "attention_dropout": 0.1, "var_pred_dropout": 0.5, "fft_kernel_size": 9}
 SPEECHLM |= {"encoder_embed_dim": 256, "fft_hidden_dim": 1024, "var_pred_hidden_dim": 256, **sides(attention_heads=2)}
 

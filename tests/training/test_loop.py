@@ -249,7 +249,13 @@ def test_an_export_holds_the_mean_of_the_last_checkpoints_and_no_optimizer_or_pa
 
 @pytest.mark.parametrize(
     ("scheduler", "expected"),
-    [("inverse_sqrt", [0.5, 0.378]), ("fixed", [1, 1]), ("cosine", [0.5, 0]), ("polynomial_decay", [0.5, 0])],
+    [
+        ("inverse_sqrt", [0.5, 0.378]),
+        ("fixed", [1, 1]),
+        ("cosine", [0.5, 0]),
+        ("polynomial_decay", [0.5, 0]),
+        ("tri_stage", [0.1, 0.01]),
+    ],
 )
 def test_schedules(scheduler, expected):
     config = OptimizerConfig(lr=1, lr_scheduler=scheduler, warmup_updates=10, warmup_init_lr=0.2)

@@ -115,6 +115,7 @@ def new_dictionary(
     paths = {channel: corpus.dictionary_path(folder, channel) for channel in channels}
     given = {channel: path for channel, path in paths.items() if path.is_file()}
     dictionaries = [Dictionary.load(path) for path in given.values()]
+    log.info("Using %s", ", ".join(map(str, given.values())) or "a dictionary counted from the training data")
 
     def without_dictionary(splits: Sequence[corpus.Split]) -> list[corpus.Shard]:
         return [shard for split in splits for channel in split if channel not in given for shard in split[channel]]

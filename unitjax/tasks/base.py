@@ -24,7 +24,6 @@ from unitjax.options import flatten
 from unitjax.recipes import override
 from unitjax.sharding import device_mesh, place
 from unitjax.tasks import registry
-from unitjax.tasks.dictionary_check import warn_if_guessing as warn_if_guessing
 from unitjax.training import loop
 from unitjax.training.checkpoints import Checkpoint
 from unitjax.training.run import Run, as_json

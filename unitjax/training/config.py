@@ -9,8 +9,8 @@ from unitjax.options import Count, Folder, Kernel, Natural, Positive, Precision,
 class OptimizerConfig:
     lr: Weight = 5e-4
     """The peak learning rate."""
-    lr_scheduler: Literal["inverse_sqrt", "fixed", "cosine", "polynomial_decay"] = "inverse_sqrt"
-    """The rate after warm-up. Cosine and (linear) polynomial decay reach 0 at the last update."""
+    lr_scheduler: Literal["inverse_sqrt", "fixed", "cosine", "polynomial_decay", "tri_stage"] = "inverse_sqrt"
+    """The rate after warm-up. Cosine and (linear) polynomial decay end at 0; tri_stage falls exponentially to 1%."""
     warmup_updates: Natural = 4000
     """Updates over which the rate rises linearly."""
     warmup_init_lr: Weight = 1e-7

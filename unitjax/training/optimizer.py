@@ -19,6 +19,7 @@ def learning_rate(config: OptimizerConfig, done: Array, max_update: int) -> Arra
         "fixed": optax.constant_schedule(peak),
         "cosine": optax.cosine_decay_schedule(peak, remaining),
         "polynomial_decay": optax.linear_schedule(peak, 0.0, remaining),
+        "tri_stage": optax.exponential_decay(peak, remaining, 0.01),  # fairseq's, with no time at the peak
     }[config.lr_scheduler]
     rising = config.warmup_init_lr + (peak - config.warmup_init_lr) * done / max(warmup, 1)
     return jnp.where(done < warmup, rising, decay(done - warmup))

@@ -28,8 +28,9 @@ from unitjax.files import json_line
 from unitjax.models.ensemble import Ensemble
 from unitjax.models.parameters import Params, for_inference
 from unitjax.sharding import AcrossRows, device_mesh, place
-from unitjax.tasks.base import as_list, warn_if_guessing
+from unitjax.tasks.base import as_list
 from unitjax.tasks.dialogue.duplex import Duplex
+from unitjax.tasks.dictionary_check import warn_if_guessing
 from unitjax.training.checkpoints import Checkpoint
 from unitjax.training.step import Evaluator, add_up
 

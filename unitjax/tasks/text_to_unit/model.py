@@ -20,6 +20,7 @@ from unitjax.files import PathLike, json_line
 from unitjax.options import refuse_set
 from unitjax.sharding import AcrossRows
 from unitjax.tasks.base import TrainedModel, as_list
+from unitjax.tasks.dictionary_check import warn_if_guessing
 from unitjax.training.checkpoints import Checkpoint
 
 if TYPE_CHECKING:
@@ -54,7 +55,9 @@ class UnitModel(TrainedModel):
     def evaluate(self, data: PathLike | None = None, split: str = "valid", **options: Any) -> dict[str, Any]:
         """With the true durations, pitch and energy as input."""
         config = self._data(data, **dataclasses.asdict(UnitEvaluation(**options)))
-        return self._evaluator(self._params, self.task.source(config, split, training=False))
+        metrics = self._evaluator(self._params, self.task.source(config, split, training=False))
+        warn_if_guessing(self._origin, metrics["nll"], self.task.assets["outputs"])
+        return metrics
 
     def output_lines(self, path: Path, options: Prosody) -> Iterator[str]:
         reader, first = self.reader(options), 0
