@@ -139,7 +139,7 @@ def _commit(
 ) -> None:
     new, ledger = scratch / "new", _read_ledger(folder)
     digests = {path.name: _digest(path) for path in new.iterdir()}
-    same = {name for name, digest in digests.items() if _digest(folder / name) == digest}
+    same = {name for name, digest in digests.items() if _digest(folder / name) == digest} - own
     outgoing = (digests.keys() if keep_earlier else digests.keys() | ledger.keys() | own) - same
     earlier = _unchanged(folder, command, outgoing - own)
     _refuse_foreign(folder, command, digests.keys() - same - earlier - own)

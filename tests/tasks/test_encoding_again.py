@@ -115,3 +115,4 @@ def test_a_folder_of_version_0_2_resumes_and_keeps_its_split(encode, encoder, tm
     with caplog.at_level("INFO", "unitjax"):
         assert encode(9) - {"8"} == held_out
     assert "Encoding 2 of 9" in caplog.text and (folder / "train.unitC").exists()
+    assert encode(14) >= held_out  # files that the first run left as they were are encode's too
