@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import logging
 import platform
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -15,14 +14,12 @@ import jax.numpy as jnp
 from unitjax.backend.accelerators import GpuBackend, TpuBackend
 from unitjax.backend.cpu import CpuBackend
 from unitjax.backend.plain import Backend
-from unitjax.cache import cache_folder
+from unitjax.cache import compiled_folder
 from unitjax.data.collate import Padded
 from unitjax.data.plan import Batch
 from unitjax.errors import UserError, suggestion
 from unitjax.options import Kernel, Precision
 from unitjax.sharding import from_every_host, unstack
-
-log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -119,8 +116,6 @@ def use_compile_cache() -> None:
         return
     if jax.distributed.is_initialized() and jax.default_backend() == "cpu":
         return  # under JAX 0.12.1, several CPU hosts hang in an update that came from the cache
-    try:
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
-    except OSError as error:
-        log.warning("Compiled programs will not be kept (%s). UNITJAX_CACHE names another folder.", error)
+    if folder := compiled_folder():
+        jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
