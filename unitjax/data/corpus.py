@@ -163,6 +163,16 @@ def all_shards(splits: Iterable[Split]) -> list[Shard]:
     return [shard for split in splits for shards in split.values() for shard in shards]
 
 
+def own_dictionary(folder: Path, split: Split, named: Iterable[str] = ()) -> Dictionary:
+    """Every symbol of a split, to read it without a model. Those that are `named` or in a dictionary count as units."""
+    for channel, shards in split.items():
+        path = dictionary_path(folder, channel)
+        known = {*named, *(Dictionary.load(path).symbols if path.is_file() else ())}
+        for shard in shards:
+            refuse_non_units(shard, known)
+    return Dictionary.union([shard.dictionary for shard in all_shards([split])])
+
+
 def check_coverage(shard: Shard, dictionary: Dictionary, origin: str) -> None:
     """Refuses a dictionary that knows under half of a shard's tokens, and reports any that it lacks."""
     refuse_non_units(shard, dictionary.ids)

@@ -63,6 +63,7 @@ def prepare_pair(data: Path, destdir: Path, **options: Any) -> list[Shard]:
         for name, (sources, targets) in zip(names, found, strict=True):
             if (not sources and (splits or name == names[0])) or (name == names[0] and not (targets or tgtdict)):
                 raise UserError(f"{data / f'{name}.{pair.target if sources else pair.source}'} does not exist.")
+        corpus.refuse_shard_gap(data, names[0], pair, len(found[0][0]))
         dictionaries = pairs.new_dictionaries(
             found[0], [srcdict, tgtdict], joined=settings.joined_dictionary, **settings.shape
         )

@@ -15,6 +15,7 @@ from unitjax.data.channels import SideChannels, all_speakers, check_side_channel
 from unitjax.data.corpus import Corpus
 from unitjax.data.dictionary import SPECIALS, UNK, Dictionary
 from unitjax.data.recordings import channel_names
+from unitjax.data.text import has_columns
 from unitjax.data.units import RECORD_KEY, Units
 from unitjax.errors import UserError
 from unitjax.files import peek, read_lines
@@ -78,6 +79,8 @@ def read_unit_lines(path: Path) -> Iterator[tuple[str, Record]]:
         name, bar, units = line.rpartition("|")
         if bar and not units.strip():
             raise UserError(f"{path}, line {number}: expected a name, a bar and units, but nothing follows the bar.")
+        if has_columns(units):
+            raise UserError(f"{path}, line {number}: a tab sets a column apart from the units. Write NAME|UNITS.")
         if line.strip():
             yield f"{path}, line {number}", {"id": name.strip() or f"line{number}", "unit": units.strip()}
 

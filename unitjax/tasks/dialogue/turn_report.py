@@ -43,7 +43,7 @@ def describe_turns(
         units = Units.in_folder(path)
         channels = _speakers(channels, side_channels, units.side_channels, path)
         rate, shards = units.frame_rate or FRAME_RATE, DataConfig().open(path, split, channels)
-        dictionary = Dictionary.union([shard.dictionary for shard in corpus.all_shards([shards])])
+        dictionary = corpus.own_dictionary(path, shards, silent_symbols(silent_units) or ())
         frames = corpus.Corpus(shards, dict.fromkeys(channels, dictionary), "its dictionary")
         speech = ~np.isin(dictionary.symbols, _silent(silent_units, units, [dictionary]))
         dialogues: list[Any] = [speech[frames.line(index)] for index in range(len(frames.sizes))]

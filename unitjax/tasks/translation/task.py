@@ -138,6 +138,8 @@ def _open(data: DataConfig, split: str, pair: Pair) -> tuple[list[Any], list[Any
             raise UserError(
                 f"{folder} has no {split}.{language} or {split}.{'-'.join(pair)}.{language}.idx with lines."
             )
+    if split == data.train_subset:
+        corpus.refuse_shard_gap(folder, split, pair, len(sides[0]))
     return sides
 
 
