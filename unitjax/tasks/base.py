@@ -15,6 +15,7 @@ from unitjax import runtime
 from unitjax.command_options import COMMANDS
 from unitjax.data.dictionary import Dictionary
 from unitjax.data.pipeline import Source
+from unitjax.data.units import Units
 from unitjax.errors import UserError
 from unitjax.files import PathLike
 from unitjax.interop.fairseq import FairseqCheckpoint
@@ -41,6 +42,7 @@ MAY_CHANGE = (
     loop.MAY_CHANGE
     | {f"model.{name}" for name in NOT_ARCHITECTURE}
     | {f"data.{name}" for name in ("path", "max_tokens", "max_sentences", "dataset_impl", "data_buffer_size")}
+    | {"data.side_channels"}
 )
 
 
@@ -169,6 +171,7 @@ class RowTask(Task):
     """A task whose examples each take one row of a batch."""
 
     Model: ClassVar[type["TrainedModel"]]
+    writes_units: ClassVar[bool] = False  # then it learns their identity from the data folder
 
     @classmethod
     @abc.abstractmethod
@@ -202,7 +205,14 @@ class RowTask(Task):
         if data.path is None:
             log.info("Using a small generated corpus. Set data.path to use your own.")
         assets = cls.gather_assets(config, cls.inherit(config, parent.manifest["assets"]) if parent else earlier)
-        if run.saved and (changed := _differences(run.saved["assets"], assets)):
+        identity = Units()
+        if cls.writes_units:
+            inherited, origin = (
+                (parent.manifest["assets"], parent.origin) if parent else (earlier, f"the run in {run.path}")
+            )
+            identity = Units.for_training([data.root()], inherited, origin)
+        assets = assets | identity.assets()  # which may know more than the run did
+        if run.saved and (changed := _differences(run.saved["assets"] | identity.assets(), assets)):
             run.refuse(f"the data's settings differ in {changed[0]}")
         task = cls(config, assets, numerics)
         training, held_out = task.source(data, data.train_subset, training=True), data.valid_subset
@@ -221,6 +231,8 @@ class TrainedModel:
 
     def __init__(self, task: Any, checkpoint: Checkpoint):
         self.task, self.config, self.dictionaries = task, task.config, task.dictionaries
+        if task.writes_units:
+            self.units = Units.of_assets(task.assets)
         self._origin, self._mesh = checkpoint.origin, device_mesh()
         self._params: Params = place(for_inference(checkpoint.params, task.numerics.dtype), self._mesh)
         self._evaluator = Evaluator(task, self._mesh)
@@ -234,7 +246,10 @@ class TrainedModel:
             changes["path"] = os.fspath(folder)
             if hasattr(self.config.data, "dataset_impl"):
                 changes["dataset_impl"] = "auto"
-        return dataclasses.replace(self.config.data, **{name: x for name, x in changes.items() if x is not None})
+        data = dataclasses.replace(self.config.data, **{name: x for name, x in changes.items() if x is not None})
+        if self.task.writes_units:
+            Units.in_folder(data.root()).check(self.units, data.root(), self._origin)
+        return data
 
 
 def as_list(inputs: Any) -> list[Any]:

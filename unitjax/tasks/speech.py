@@ -21,6 +21,7 @@ from unitjax.data.plan import Order
 from unitjax.data.sequences import Split
 from unitjax.data.speech_config import SpeechConfig
 from unitjax.data.tokenizers import Tokenizer, embedded_model, tokenizer_differs
+from unitjax.data.units import Units
 from unitjax.data.yaml_file import beside
 from unitjax.errors import UserError
 from unitjax.files import json_line
@@ -52,8 +53,10 @@ class SpeechModel(SequenceModel):
         single = path.suffix.lower() not in (".tsv", ".txt", ".csv", "")
         table = Manifest.of([{"id": path.stem, "audio": path}], "audio") if single else Manifest.read(path)
         results = self._run(self._in_language(table, options.target_lang), options, options.read_prefixes(len(table)))
+        identity = self.units.record_entry() if self.task.writes_units else {}
         for name, hypotheses in zip(table.columns["id"], results, strict=True):
-            yield from (json_line({"id": name} | each) for each in numbered(hypotheses, options, self.task.output_key))
+            for fields in numbered(hypotheses, options, self.task.output_key):
+                yield json_line({"id": name} | fields | identity)
 
     def _sources(self, inputs: Sequence[Any], options: dict[str, Any]) -> speech.Utterances:
         return self._in_language(Manifest.of(as_list(inputs), "audio"), options.pop("target_lang", None))
@@ -151,6 +154,8 @@ class SpeechTask(SequenceTask):
         if "sample_rate" not in settings.model_fields_set:
             log.info("%s has no sample_rate, so recordings are read at their own rate, as in fairseq.", path)
             assets[_OWN_RATE] = True
+        if cls.writes_units:
+            assets |= Units.of_fairseq(checkpoint.path, data).assets()
         if _SPEAKER_MIX in checkpoint.weights:
             assets["speaker_width"] = checkpoint.shape(_SPEAKER_MIX, 1) - checkpoint.shape(_SPEAKER_MIX, 0)
         checkpoint.discard("encoder.ctc_proj.")  # it serves only in training

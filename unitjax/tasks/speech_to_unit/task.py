@@ -17,7 +17,7 @@ from unitjax.tasks.speech_to_unit import Config
 class SpeechToUnit(SpeechTask):
     Config, Settings = Config, SpeechToUnitConfig
     target_column, output_key = "tgt_audio", "unit"
-    writes_unknown = False
+    writes_unknown, writes_units = False, True
 
     @classmethod
     def target_dictionary(cls, data: Any, settings: SpeechConfig, folder: Path) -> Dictionary:

@@ -14,7 +14,6 @@ from unitjax.data.dictionary import Dictionary
 from unitjax.data.manifest import Manifest
 from unitjax.data.plan import Batch
 from unitjax.data.text_to_unit import Reader, Rows
-from unitjax.data.units import Units
 from unitjax.errors import UserError
 from unitjax.files import PathLike, json_line
 from unitjax.options import refuse_set
@@ -42,7 +41,6 @@ class UnitModel(TrainedModel):
 
     def __init__(self, task: "TextToUnit", checkpoint: Checkpoint):
         super().__init__(task, checkpoint)
-        self.units = Units.of_assets(task.assets)
         bind, units = task.blueprint.bind, task.assets["units"]
         self._encode = AcrossRows(lambda batch, params, factors: bind(params).encode(batch, None, factors), self._mesh)
         self._decode = AcrossRows(lambda batch, params: bind(params).decode(*batch)[..., :units].argmax(-1), self._mesh)

@@ -15,6 +15,7 @@ from unitjax.data.plan import Order
 from unitjax.data.speech_config import TextToUnitConfig
 from unitjax.data.text_to_unit import AlignedExamples, DataConfig, Phones, Reader
 from unitjax.data.tokenizers import Tokenizer, embedded_model, tokenizer_differs
+from unitjax.data.units import Units
 from unitjax.errors import UserError
 from unitjax.interop import fasttext2unit
 from unitjax.interop.fairseq import FairseqCheckpoint
@@ -35,7 +36,7 @@ log = logging.getLogger(__name__)
 
 class TextToUnit(RowTask):
     Config, Model = Config, UnitModel
-    pass_scale = 8
+    pass_scale, writes_units = 8, True
 
     def __init__(self, config: Any, assets: Assets, numerics: Numerics):
         super().__init__(config, assets, numerics)
@@ -94,6 +95,7 @@ class TextToUnit(RowTask):
         units = _unit_count(Dictionary.load(checkpoint.find(settings.vocab_filename or "", data)), settings)
         assets = dictionary_assets({"phones": phones}) | _assets(settings, path.parent)
         assets |= {"units": min(units, outputs), "outputs": outputs}
+        assets |= Units.of_fairseq(checkpoint.path, data).assets()
         if fasttext2unit.SPEAKER_TABLE in checkpoint.weights and checkpoint.speakers:
             assets["speakers"] = checkpoint.speakers
         if fasttext2unit.SPEAKER_MIX in checkpoint.weights and not assets["speakers"]:
