@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import pydantic
 
 from unitjax.data.prepare_options import DialoguePreparation, ManifestPreparation, PairPreparation, SpeechPreparation
-from unitjax.decode.options import DecodeOptions, SearchOptions
+from unitjax.decode.options import DecodeOptions, SearchOptions, Temperature
 from unitjax.errors import UserError
 from unitjax.files import read_lines
 from unitjax.options import BreakMode, Count, Natural, Positive, Rate, Window, options, refuse_set
@@ -192,7 +192,7 @@ class CorpusOptions:
 
 @options
 class Continuations:
-    temperatures: Annotated[tuple[Positive, ...], pydantic.Field(min_length=1)] = (0.8, 1.0, 1.2)
+    temperatures: Annotated[tuple[Temperature, ...], pydantic.Field(min_length=1)] = (0.8, 1.0, 1.2)
     """The model continues the same prompts at each of these."""
     prompts: Count = 32
     """The most excerpts to continue."""

@@ -32,7 +32,7 @@ class Hosts:
         if (self.process_id or 0) >= (self.num_processes or 1):
             raise ValueError("process_id counts from 0 and must be below num_processes.")
 
-    def join(self, *, preemptible: bool = False) -> bool:
+    def join(self) -> bool:
         """Connects, if asked to. Returns whether this is the process that writes the results."""
         if not self.distributed:
             return True
@@ -41,7 +41,7 @@ class Hosts:
         # Libraries of collectives print to standard output, which is for results.
         sys.stdout = os.fdopen(os.dup(1), "w", buffering=1, encoding="utf-8")
         os.dup2(2, 1)
-        jax.config.update("jax_enable_preemption_service", preemptible)  # it takes SIGTERM over
+        jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM over
         address = self.coordinator_address
         try:
             jax.distributed.initialize(

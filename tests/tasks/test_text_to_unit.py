@@ -141,3 +141,10 @@ def test_a_batch_gives_what_the_original_gives_each_row_alone(real_data, variant
     for name, names in inputs:
         lines = model.output_lines(folder / name, Prosody(phone_names=names))
         assert [(line["unit"], line["duration"]) for line in map(json.loads, lines)] == expected
+
+
+def test_for_bfloat16_inference_the_duration_output_stays_float32():
+    config = unitjax.load_config("text_to_unit")
+    task = TextToUnit(config, TextToUnit.gather_assets(config, None), Numerics(np.dtype("bfloat16")))
+    params = task.blueprint.for_inference({name: np.zeros(1, np.float32) for name in task.blueprint.shapes})
+    assert params["duration.output.weight"].dtype == np.float32 and params["output.weight"].dtype == "bfloat16"

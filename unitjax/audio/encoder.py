@@ -19,7 +19,7 @@ from unitjax.errors import Unreadable, UserError
 from unitjax.files import PathLike, in_groups
 from unitjax.interop import kmeans, wav2vec
 from unitjax.models.numerics import Numerics
-from unitjax.models.parameters import Blueprint, Params, for_inference
+from unitjax.models.parameters import Blueprint, Params
 from unitjax.models.wav2vec import Wav2Vec, nearest
 from unitjax.options import Kernel, Precision
 from unitjax.sharding import AcrossRows, device_mesh, place
@@ -39,8 +39,7 @@ class Encoder:
         self._window, self._margin = window, min(_MARGIN, window // 8)
         blueprint = Blueprint(lambda rngs: Wav2Vec(shape, numerics, rngs))
         blueprint.check(params, name)
-        first = "extractor.convolutions.0.weight"
-        self._params = place(for_inference(params, numerics.dtype) | {first: params[first]}, self._mesh)
+        self._params = place(blueprint.for_inference(params), self._mesh)
         last = f"layers.{shape.depth - 1}.feed_forward.contract"
         self.units = Units(
             encoder=Path(name).resolve().name if Path(name).expanduser().exists() else name,

@@ -48,8 +48,3 @@ class Blueprint(Generic[Model]):
             needed, found = (str(side[name].shape) if name in side else "absent" for side in (self.shapes, params))
             if needed != found:
                 raise UserError(f"{origin} does not fit the model: {name} is {found} there and {needed} here.")
-
-
-def for_inference(params: Params, dtype: Any) -> Params:
-    """Rounds the linear layers' weights once, instead of at every use."""
-    return {name: value.astype(dtype) if name.endswith(".weight") else value for name, value in params.items()}

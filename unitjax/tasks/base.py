@@ -20,7 +20,7 @@ from unitjax.errors import UserError
 from unitjax.files import PathLike
 from unitjax.interop.fairseq import FairseqCheckpoint
 from unitjax.models.numerics import Numerics
-from unitjax.models.parameters import Blueprint, Params, for_inference
+from unitjax.models.parameters import Blueprint, Params
 from unitjax.options import flatten
 from unitjax.recipes import override
 from unitjax.sharding import device_mesh, place
@@ -234,7 +234,7 @@ class TrainedModel:
         if task.writes_units:
             self.units = Units.of_assets(task.assets)
         self._origin, self._mesh = checkpoint.origin, device_mesh()
-        self._params: Params = place(for_inference(checkpoint.params, task.numerics.dtype), self._mesh)
+        self._params: Params = place(task.blueprint.for_inference(checkpoint.params), self._mesh)
         self._evaluator = Evaluator(task, self._mesh)
 
     def __repr__(self) -> str:

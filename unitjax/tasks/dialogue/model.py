@@ -26,7 +26,7 @@ from unitjax.decode.rules import Rules
 from unitjax.errors import UserError
 from unitjax.files import json_line
 from unitjax.models.ensemble import Ensemble
-from unitjax.models.parameters import Params, for_inference
+from unitjax.models.parameters import Params
 from unitjax.sharding import AcrossRows, device_mesh, place
 from unitjax.tasks.base import as_list
 from unitjax.tasks.dialogue.duplex import Duplex
@@ -69,7 +69,10 @@ class DialogueModel:
         self._origin, self._numerics = checkpoints[0].origin, numerics
         self.codec = Codec(first.dictionaries, self.units)
         self._mesh = device_mesh()
-        self._params = place([for_inference(each.params, numerics.dtype) for each in checkpoints], self._mesh)
+        self._params = place(
+            [task.blueprint.for_inference(each.params) for task, each in zip(members, checkpoints, strict=True)],
+            self._mesh,
+        )
 
         allowed = np.all([member.own_symbols() for member in members], 0)
         allowed[:, UNK] = ~allowed.any(1)  # a channel that output_dictionary_size left no symbol learned only this
