@@ -5,12 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
-from unitjax.data.dictionary import Dictionary
-from unitjax.data.pipeline import Layout
-from unitjax.data.targets import run_targets
-from unitjax.sharding import EVERYWHERE
+from unitjax.backend.sharding import EVERYWHERE
+from unitjax.data.batching.pipeline import Layout
+from unitjax.data.batching.targets import run_targets
+from unitjax.data.formats.dictionary import Dictionary
 from unitjax.tasks.base import dictionary_assets
 from unitjax.tasks.dialogue.task import Dialogue
+from unitjax.training.optimizer import Optimizer
 from unitjax.training.step import BATCH, abstract_state, compile_update
 
 
@@ -26,11 +27,12 @@ def shaped(tree, mesh, spec=EVERYWHERE):
 
 def update_and_arguments(config, mesh, backend_type, kernel="auto"):
     task, data, train = dialogue_for(config, backend_type, kernel), config.data, config.train
-    state = abstract_state(task.blueprint.shapes, mesh, sharded=train.fully_sharded)
+    optimizer = Optimizer(config.optimizer, train.max_update, task.optimizer)
+    state = abstract_state(task.abstract_model.shapes, optimizer, mesh, sharded=train.fully_sharded)
     layout = Layout(mesh.size, tuple(range(mesh.size)), train.update_freq)
     rows = layout.local_rows(data.max_tokens * train.update_freq // data.tokens_per_sample, data.tokens_per_sample)
     tokens = np.zeros((1, 2, data.tokens_per_sample), np.int32)
     one = run_targets(tokens, tokens, delayed=True, cap=None)
     batch = {name: np.broadcast_to(array, rows.shape + array.shape[1:]) for name, array in one.items()} | {"row": rows}
-    update = compile_update(task, config.optimizer, train.max_update, state)
+    update = compile_update(task, optimizer, state)
     return update, (state, shaped(batch, mesh, BATCH), shaped(np.uint32(0), mesh))

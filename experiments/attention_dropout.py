@@ -12,23 +12,23 @@ import jax.numpy as jnp
 import tyro
 
 import unitjax
-from unitjax.models import layers
-from unitjax.models.dropout import dropout
-from unitjax.models.numerics import product
+from unitjax.backend.arrays import product
+from unitjax.models.layers import attention
+from unitjax.models.layers.dropout import dropout
 
 
-def attention_with_a_mask_per_query(queries, keys, values, numerics, *, dropout_rate=0.0, noise=None, **unused):
+def attention_with_a_mask_per_query(queries, keys, values, backend, context, dropout_rate, cache):
     """Causal attention with fairseq's form of dropout, by the plain formula. Training has no cache and no lengths."""
     causal = jnp.tri(queries.shape[2], dtype=bool)
     queries, keys, values = (x.swapaxes(2, 3) for x in (queries * queries.shape[-1] ** -0.5, keys, values))
     scores = product("...qd,...kd->...qk", queries, keys, jnp.float32)
-    weights = dropout(jax.nn.softmax(jnp.where(causal, scores, -jnp.inf)), dropout_rate, noise)
+    weights = dropout(jax.nn.softmax(jnp.where(causal, scores, -jnp.inf)), dropout_rate, context.rng)
     return product("...qk,...kd->...qd", weights, values, jnp.float32).swapaxes(2, 3), None
 
 
 FORMS = {
-    "none": (layers.attention, 0.0),
-    "a mask per key (ours)": (layers.attention, 0.1),
+    "none": (attention.attend, 0.0),
+    "a mask per key (ours)": (attention.attend, 0.1),
     "a mask per query and key": (attention_with_a_mask_per_query, 0.1),
 }
 
@@ -46,13 +46,13 @@ def main(data: Path, lines: int = 2, updates: int = 400, seeds: tuple[int, ...] 
         for name in (f"{split}.unit{channel}" for split in ("train", "valid") for channel in "AB"):
             with (data / name).open() as file:
                 Path(folder, name).write_text("".join(itertools.islice(file, lines)))
-        for form, (attention, rate) in FORMS.items():
+        for form, (attend, rate) in FORMS.items():
             jax.clear_caches()
             runs = []
             for seed in seeds:
                 changes = {"data.path": folder, "model.attention_dropout": rate, "train.seed": seed}
                 changes |= {"train.max_update": updates, "train.save_interval_updates": 25}
-                with mock.patch.object(layers, "attention", attention):
+                with mock.patch.object(attention, "attend", attend):
                     workdir = unitjax.fit(unitjax.load_config("dgslm", changes), f"{folder}/{form}-{seed}").workdir
                 log = [json.loads(line) for line in (workdir / "metrics.jsonl").read_text().splitlines()]
                 curve = [line for line in log if "valid_loss" in line]

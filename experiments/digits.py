@@ -13,8 +13,8 @@ import numpy as np
 import tyro
 
 import unitjax
-from unitjax.data.manifest import table_text
-from unitjax.data.prepare_manifests import prepare_manifests
+from unitjax.data.formats.manifest import table_text
+from unitjax.data.preparation.manifests import prepare_manifests
 
 WORDS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 UNITS = np.random.default_rng(0).integers(50, size=(len(WORDS), 12))

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
-from unitjax.command_options import COMMANDS
 from unitjax.data import generated
-from unitjax.data.manifest import Manifest
+from unitjax.data.formats.manifest import Manifest
 from unitjax.data.simulator import simulated_corpus
+from unitjax.tasks.registry import config_type
 
 CORPORA = {
     "dialogue": simulated_corpus,
@@ -29,7 +29,7 @@ def write(path, lines):
 
 def mixed(task, count):
     """The run's own examples, joined and cut to many lengths."""
-    random, path = np.random.default_rng(count), Path(task, COMMANDS[task].example)
+    random, path = np.random.default_rng(count), Path(task, config_type(task).commands.example)
     if task == "dialogue":
         prompt = json.loads(path.read_text().splitlines()[0])
         return [{name: x.split()[:size] for name, x in prompt.items()} for size in random.integers(1, 128, count)]
@@ -44,7 +44,7 @@ def mixed(task, count):
 
 
 def as_file(task, count):
-    rows, name = mixed(task, count), COMMANDS[task].example
+    rows, name = mixed(task, count), config_type(task).commands.example
     if task.startswith("speech"):
         Path("features").mkdir(exist_ok=True)
         for index, row in enumerate(rows):

@@ -21,8 +21,8 @@ import jax
 
 import unitjax
 from experiments import interface_inputs as inputs
-from unitjax.command_options import COMMANDS
-from unitjax.files import json_line
+from unitjax.core.files import json_line
+from unitjax.tasks.registry import BUILT_IN
 
 ENCODER = "facebook/wav2vec2-base-960h"
 VOCODER = Path(__file__).resolve().parents[1] / "tests/fixtures/audio/vocoder/g_00000001"
@@ -171,7 +171,7 @@ def print_row(*cells):
 def train_all():
     print_row("Task", "`train --help`, s", "`train`, s", "`convert`, s", "`load()`, s")
     print_row(*["---"] * 5)
-    for task in (task for task in COMMANDS if not Path(task).exists()):
+    for task in (task for task in BUILT_IN if not Path(task).exists()):
         config = f"--config={task.replace('dialogue', 'dgslm')}"
         steps = (
             functools.partial(command, "train", config, "--help"),
@@ -196,7 +196,7 @@ def main():
         print()
         print_row(*COLUMNS)
         print_row(*["---"] * len(COLUMNS))
-        for case in (*(case for task in COMMANDS for case in task_cases(task)), *other_cases()):
+        for case in (*(case for task in BUILT_IN for case in task_cases(task)), *other_cases()):
             if any(word in case.title for word in arguments.words):
                 print_row(*measure(case))
 

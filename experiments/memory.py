@@ -5,7 +5,7 @@ from jax.sharding import AxisType
 
 import unitjax
 from experiments.abstract import update_and_arguments
-from unitjax.sharding import AXIS
+from unitjax.backend.sharding import AXIS
 
 # Config, devices, blocks for each device in a pass, fully sharded.
 LAYOUTS = [

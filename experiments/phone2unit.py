@@ -12,7 +12,7 @@ import numpy as np
 import tyro
 
 import unitjax
-from unitjax.data.manifest import Manifest
+from unitjax.data.formats.manifest import Manifest
 
 
 @dataclasses.dataclass

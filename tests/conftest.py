@@ -16,7 +16,7 @@ hypothesis.settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def compile_cache():
-    from unitjax.runtime import use_compile_cache
+    from unitjax.backend.runtime import use_compile_cache
 
     use_compile_cache()
     compile_quickly(True)
@@ -25,7 +25,7 @@ def compile_cache():
 def compile_quickly(wanted):
     import jax
 
-    quick = wanted and jax.default_backend() == "cpu"
+    quick = wanted and jax.default_backend() == "cpu" and not os.environ.get("UNITJAX_TEST_OPTIMIZED")
     jax.config.update("jax_disable_most_optimizations", quick)
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(quick)
 

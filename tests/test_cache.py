@@ -8,12 +8,12 @@ import sys
 import pytest
 
 from unitjax import UserError
-from unitjax.cache import cached_folder, compiled_folder, derived_folder
+from unitjax.core.cache import cached_folder, compiled_folder, derived_folder
 
 # Caches 10 kB for each file that it is given, and then runs until its input ends.
 USER = """
 import pathlib, sys
-from unitjax.cache import derived_folder
+from unitjax.core.cache import derived_folder
 for name in sys.argv[1:]:
     derived_folder(pathlib.Path(name), 1, lambda folder: (folder / name).write_bytes(bytes(10_000)))
 print(flush=True)

@@ -161,7 +161,8 @@ def test_a_read_that_ends_after_its_event_loop_prints_nothing():
     """After a damaged checkpoint that is a race. Here the read always loses it."""
     script = """
 import asyncio, tensorstore
-from unitjax import UserError, cli
+from unitjax import UserError
+from unitjax import cli
 
 def main():
     (promise, read), loop = tensorstore.Promise.new(), asyncio.new_event_loop()

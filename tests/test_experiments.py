@@ -15,8 +15,8 @@ import soundfile
 import unitjax
 from experiments import ablation, attention_dropout, chaos, digits, interface_inputs, interfaces, phone2unit, scale
 from tests.support import DIALOGUE, TINY, tiny_config
+from unitjax.backend.plain import Backend
 from unitjax.models import layers
-from unitjax.models.numerics import Numerics
 
 EXPERIMENTS = Path(__file__).parents[1] / "experiments"
 SIZES = {name: value for name, value in TINY.items() if name.startswith("model.decoder") or "tokens" in name}
@@ -73,7 +73,7 @@ def test_attention_dropout(shrunk, monkeypatch, capsys):
 
 
 def test_the_two_forms_of_attention_dropout_agree_without_dropout():
-    inputs = *np.random.default_rng(0).normal(size=(3, 1, 2, 5, 2, 4)).astype(np.float32), Numerics()
+    inputs = *np.random.default_rng(0).normal(size=(3, 1, 2, 5, 2, 4)).astype(np.float32), Backend()
     plain, ours = attention_dropout.attention_with_a_mask_per_query, layers.attention
     np.testing.assert_allclose(*jax.jit(lambda: (plain(*inputs)[0], ours(*inputs)[0]))(), atol=1e-5)
 
@@ -120,7 +120,7 @@ def test_interfaces(tmp_path, monkeypatch, capsys):
     unitjax.fit(tiny_config({"train.max_update": 1}), tmp_path / "dialogue")
     (tmp_path / "cache/compiled").mkdir(parents=True)
     monkeypatch.setattr(jax, "clear_caches", lambda: None)
-    monkeypatch.setattr(interfaces, "COMMANDS", ["dialogue"])
+    monkeypatch.setattr(interfaces, "BUILT_IN", ["dialogue"])
     monkeypatch.setattr(interface_inputs, "CORPORA", {"dialogue": lambda: DIALOGUE / "text"})
     monkeypatch.setattr(sys, "argv", ["interfaces", "`preprocess`", "`turn_taking()`", f"--workdir={tmp_path}"])
     interfaces.main()

@@ -2,8 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from unitjax import UserError, files
-from unitjax.files import read_lines
+from unitjax import UserError
+from unitjax.core import files
+from unitjax.core.files import read_lines
 
 # Python's splitlines would break at all of these but the first four.
 LINES = st.lists(st.text("a é\t\v\f\x1c\x85\u2028", max_size=5), max_size=5)

@@ -10,8 +10,8 @@ import soundfile
 from tests.commands import call, snapshot
 from tests.support import DIALOGUE, FIXTURES, VOCODER, write_channels
 from unitjax import UserError
+from unitjax.core.outputs import writing_file
 from unitjax.data.recordings import find_recordings
-from unitjax.outputs import writing_file
 
 DIALOGUES = ["--checkpoint=dlm5.pt", "--data=bin"]
 SPEECH = ["--checkpoint=speech/s2ut_transformer.pt", "--input=speech/test.tsv"]

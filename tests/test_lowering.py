@@ -14,10 +14,10 @@ from jax.sharding import AbstractMesh, AxisType
 import unitjax
 from experiments.abstract import dialogue_for, shaped, update_and_arguments
 from unitjax.backend.accelerators import GpuBackend, TpuBackend
-from unitjax.decode.decoder import Decoder
+from unitjax.backend.sharding import AXIS, ROWS
+from unitjax.decode.driver import Driver
 from unitjax.decode.rules import Rules
-from unitjax.models.ensemble import Ensemble
-from unitjax.sharding import AXIS, ROWS
+from unitjax.models.ensembles import DialogueEnsemble
 
 TARGETS = [("tpu", TpuBackend, "auto"), ("cuda", GpuBackend, "blockwise")]
 
@@ -53,13 +53,20 @@ def test_the_big_model_lowers_fully_sharded_over_256_tpu_devices():
 @pytest.mark.parametrize("name", ["dgslm_base", "dgslm_big"])
 def test_each_decoder_lowers_as_one_program(name, target, backend, kernel):
     task, mesh = dialogue_for(unitjax.load_config(name), backend, kernel), mesh_of(4)
-    rules = Rules(np.ones((2, 504), bool), np.float32(1))
-    decoder = Decoder(lambda params: Ensemble([task.blueprint.bind(params)]), rules, mesh, 6144, 6144)
+    rules = Rules(np.ones((2, 504), bool), np.ones(2, np.float32), np.float32(1))
+    decoder = Driver(lambda params, batch, temperature: DialogueEnsemble([task.bind(params)]), [], rules, mesh)
     rows = {"given": np.zeros((4, 2, 2048), "i4"), "known": np.zeros(4, "i4"), "total": np.zeros(4, "i4")}
-    batch = shaped(rows | {"salts": np.zeros((4, 1, 2048), "u4")}, mesh, ROWS)
-    shared = shaped((task.blueprint.shapes, rules, np.uint32(0), np.float32(0.9)), mesh)
-    assert lowered(decoder.sample_batch.compiled, target, batch, shared, prefill=1536, top_k=20).nr_devices == 4
-    assert lowered(decoder.search_batch.compiled, target, batch, shared[:2], prefill=1536, beam=5).nr_devices == 4
+    batch = shaped(rows | {"frame_seeds": np.zeros((4, 1, 2048), "u4")}, mesh, ROWS)
+    shared = shaped((task.abstract_model.shapes, rules, np.uint32(0), np.float32(0.9)), mesh)
+    assert (
+        lowered(
+            decoder.sample_batch.compiled, target, batch, shared, prefill=1536, slots=0, top_k=20, chunk=5
+        ).nr_devices
+        == 4
+    )
+    assert (
+        lowered(decoder.search_batch.compiled, target, batch, shared[:2], prefill=1536, slots=0, beam=5).nr_devices == 4
+    )
 
 
 @pytest.mark.parametrize("sharded", [False, True])
@@ -68,7 +75,7 @@ def test_devices_exchange_weights_and_gradients_but_never_activations(sharded):
 import jax, unitjax
 from experiments.abstract import update_and_arguments
 from unitjax.backend.cpu import CpuBackend
-from unitjax.sharding import device_mesh
+from unitjax.backend.sharding import device_mesh
 changes = {{"data.tokens_per_sample": 1000, "data.max_tokens": 4000, "train.fully_sharded": {sharded}}}
 changes |= {{"model.dropout": 0.1, "model.decoder_layers": 2, "model.checkpoint_activations": {sharded}}}
 update, arguments = update_and_arguments(unitjax.load_config("dgslm", changes), device_mesh(), CpuBackend)

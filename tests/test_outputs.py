@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import FIXTURES
 from unitjax import UserError
-from unitjax.outputs import LEDGER, writing_folder, writing_lines
+from unitjax.core.outputs import LEDGER, writing_folder, writing_lines
 
 
 def contents(folder):

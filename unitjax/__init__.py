@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from unitjax.errors import UserError as UserError
+from unitjax.core.errors import UserError as UserError
 
 if TYPE_CHECKING:
     from unitjax.analysis.timeline import timeline as timeline
@@ -11,22 +11,24 @@ if TYPE_CHECKING:
     from unitjax.audio.corpus import encode_corpus as encode_corpus
     from unitjax.audio.encoder import load_encoder as load_encoder
     from unitjax.audio.vocoder import load_vocoder as load_vocoder
-    from unitjax.recipes import load_config as load_config
+    from unitjax.cli.configs import load_config as load_config
     from unitjax.tasks.dialogue.minimal_pairs import score_pairs as score_pairs
     from unitjax.tasks.dialogue.turn_report import compare_turns as compare_turns
-    from unitjax.tasks.registry import fit as fit
-    from unitjax.tasks.registry import load as load
+    from unitjax.tasks.loading import load as load
+    from unitjax.tasks.registry import register as register
     from unitjax.tasks.text_to_unit.chain import text_to_units as text_to_units
+    from unitjax.tasks.training import fit as fit
 
 # Imported on first use, so that commands which need no JAX start at once.
 _HOMES = {
     "compare_turns": "tasks.dialogue.turn_report",
     "encode_corpus": "audio.corpus",
-    "fit": "tasks.registry",
-    "load": "tasks.registry",
-    "load_config": "recipes",
+    "fit": "tasks.training",
+    "load": "tasks.loading",
+    "load_config": "cli.configs",
     "load_encoder": "audio.encoder",
     "load_vocoder": "audio.vocoder",
+    "register": "tasks.registry",
     "score_pairs": "tasks.dialogue.minimal_pairs",
     "text_to_units": "tasks.text_to_unit.chain",
     "timeline": "analysis.timeline",

@@ -5,7 +5,8 @@ import dataclasses
 from tyro.conf import OmitArgPrefixes
 
 from unitjax import cli
-from unitjax.options import Count, options
+from unitjax.cli.configs import import_task
+from unitjax.core.options import Count, options
 
 
 @options
@@ -13,20 +14,24 @@ class Arguments:
     """Writes a checkpoint that stands alone and holds only weights: from a fairseq .pt file, or from a run."""
 
     checkpoint: str
-    """A fairseq .pt file, a run's folder for its best step, or one checkpoint in it."""
+    """A fairseq .pt file, a run's folder for its best step, RUN/latest, or one checkpoint in it."""
     output: str
     """The checkpoint folder to create."""
     data: str | None = None
     """The folder of a .pt file's dictionaries, if they are not beside it. Data in it is used to check them."""
     average: Count | None = None
     """Average this many of the run's last checkpoints."""
+    config: str | None = None
+    """For a model of your own: the file that defines it, as given to train."""
     direction: OmitArgPrefixes[cli.DirectionArguments] = dataclasses.field(default_factory=cli.DirectionArguments)
 
 
 def main() -> None:
     arguments = cli.parse(Arguments, "convert")
-    from unitjax.tasks.registry import export
+    from unitjax.tasks.loading import export
 
+    if arguments.config:
+        import_task(arguments.config)
     languages = arguments.direction.source_lang, arguments.direction.target_lang
     export(arguments.checkpoint, arguments.output, data=arguments.data, average=arguments.average, languages=languages)
     print(f"Wrote {arguments.output}")

@@ -7,8 +7,8 @@ from pathlib import Path
 from tyro.conf import OmitArgPrefixes
 
 from unitjax import cli
-from unitjax.command_options import CorpusOptions
-from unitjax.options import Count, Kernel, Precision, Window, changed_values, options
+from unitjax.audio.options import CorpusOptions
+from unitjax.core.options import Count, EncoderWindow, Kernel, Precision, changed_values, options
 
 
 @options
@@ -25,7 +25,7 @@ class Arguments:
     """The layer to quantise, from 1; by default that of the centroids, or else the middle one."""
     centroids: Path | None = None
     """A .npy or km.bin file, or a folder that encode wrote. Without it, k-means is fitted."""
-    window: Window | None = None
+    window: EncoderWindow | None = None
     """Frames that the encoder reads at once; by default as for the centroids (5000 for km.bin), or else 1024."""
     corpus: OmitArgPrefixes[CorpusOptions] = dataclasses.field(default_factory=CorpusOptions)
     precision: Precision = "auto"
@@ -38,7 +38,7 @@ def main() -> None:
     arguments = cli.parse(Arguments, "encode")
     from unitjax.audio.corpus import encode_corpus
     from unitjax.audio.encoder import load_encoder
-    from unitjax.data.units import Units
+    from unitjax.data.formats.units import Units
 
     earlier = Units.in_folder(arguments.output)
     encoder = load_encoder(

@@ -6,8 +6,8 @@ import json
 from tyro.conf import OmitArgPrefixes
 
 from unitjax import cli
-from unitjax.hosts import Hosts
-from unitjax.options import changed_values, options
+from unitjax.backend.hosts import Hosts
+from unitjax.core.options import changed_values, options
 
 
 @options

@@ -6,13 +6,11 @@ from pathlib import Path
 from tyro.conf import OmitArgPrefixes
 
 from unitjax import cli
+from unitjax.backend.hosts import Hosts
+from unitjax.core.errors import UserError
+from unitjax.core.options import changed_values, options
+from unitjax.core.outputs import writing_lines
 from unitjax.data.recordings import is_audio
-from unitjax.errors import UserError
-from unitjax.hosts import Hosts
-from unitjax.options import changed_values, options
-from unitjax.outputs import writing_lines
-
-_TASKS_OF_UNITS = ("dialogue", "speech_to_unit", "text_to_unit")
 
 
 @options
@@ -36,9 +34,11 @@ def main() -> None:
         if changed_values(arguments.hosts):
             raise UserError("A vocoder runs on one host. Generate units here, and then run unitjax.vocode.")
         vocoder, model = arguments.voice.load(), arguments.model.load(arguments.data)
-        if (task := model.config.task) not in _TASKS_OF_UNITS:
-            raise UserError(f"A {task} model writes plain lines. If they are units, run unitjax.vocode on them.")
-        settings = cli.parse_for_task(Arguments, "generate", task)
+        if not model.config.commands.writes_records:
+            raise UserError(
+                f"A {model.config.task} model writes plain lines. If they are units, run unitjax.vocode on them."
+            )
+        settings = cli.parse_for_task(Arguments, "generate", model.config.task)
         return vocoder.write_outputs(model, arguments.input, settings, arguments.output)
     leader = arguments.hosts.join()
     if is_audio(arguments.output):

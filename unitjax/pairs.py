@@ -4,11 +4,11 @@ import json
 from pathlib import Path
 
 from unitjax import cli
-from unitjax.data.records import read_records
-from unitjax.errors import UserError
-from unitjax.files import json_line
-from unitjax.options import options
-from unitjax.outputs import writing_lines
+from unitjax.core.errors import UserError
+from unitjax.core.files import json_line
+from unitjax.core.options import options
+from unitjax.core.outputs import writing_lines
+from unitjax.data.formats.json_lines import read_records
 
 
 @options

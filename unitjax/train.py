@@ -11,9 +11,10 @@ import tyro
 from tyro.conf import OmitArgPrefixes
 
 from unitjax import cli
-from unitjax.command_options import COMMANDS
-from unitjax.hosts import Hosts
-from unitjax.recipes import load_config, shipped_configs
+from unitjax.backend.hosts import Hosts
+from unitjax.cli.configs import load_config, shipped_configs
+from unitjax.tasks.config import TaskConfig
+from unitjax.tasks.registry import BUILT_IN
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -37,7 +38,7 @@ class _WithoutConfig(Arguments):
     ]
 
 
-def parse() -> tuple[Any, str]:
+def parse() -> tuple[Any, str, str]:
     """The config's type decides which flags there are, so it is read first."""
     first = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     first.add_argument("--config")
@@ -49,13 +50,13 @@ def parse() -> tuple[Any, str]:
         "Train", [field], bases=(Arguments,), frozen=True, namespace={"__doc__": Arguments.__doc__}
     )
     arguments: Any = cli.parse(kind, "train", rest)
-    return arguments, arguments.workdir or f"runs/{Path(name).stem}"
+    return arguments, name, arguments.workdir or f"runs/{Path(name).stem}"
 
 
 def main() -> int:
-    arguments, workdir = parse()
+    arguments, name, workdir = parse()
     leader = arguments.hosts.join()
-    from unitjax.tasks.registry import fit
+    from unitjax.tasks.training import fit
     from unitjax.training.checkpoints import LATEST
 
     outcome = fit(arguments.config, workdir)
@@ -71,14 +72,21 @@ def main() -> int:
                 print(
                     f"--checkpoint={workdir} reads that one, and --checkpoint={workdir}/{LATEST} step {outcome.step}."
                 )
-        commands = COMMANDS[arguments.config.task]
-        example = f"{workdir}/{commands.example}"
-        if "://" in workdir:
-            print(f"Fetch some inputs with:\n  gcloud storage cp {shlex.quote(example)} .")
-            example = commands.example
-        flags = [f"--checkpoint={workdir}", f"--input={example}", *commands.trial]
-        print(f"Try the model with:\n  python -m unitjax.generate {shlex.join(flags)}")
+        _suggest_generate(arguments.config, name, workdir)
     return 0
+
+
+def _suggest_generate(config: TaskConfig, config_file: str, workdir: str) -> None:
+    """Prints the command that tries the model on the example inputs, if its task wrote any."""
+    commands, example = config.commands, f"{workdir}/{config.commands.example}"
+    if "://" in workdir:
+        print(f"Fetch some inputs with:\n  gcloud storage cp {shlex.quote(example)} .")
+        example = commands.example
+    elif not Path(example).expanduser().exists():
+        return
+    own = [] if config.task in BUILT_IN else [f"--config={config_file}"]
+    flags = [f"--checkpoint={workdir}", *own, f"--input={example}", *commands.trial]
+    print(f"Try the model with:\n  python -m unitjax.generate {shlex.join(flags)}")
 
 
 if __name__ == "__main__":

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 from tyro.conf import OmitArgPrefixes
 
 from unitjax import cli
-from unitjax.command_options import Continuations, Marks
-from unitjax.errors import UserError
-from unitjax.options import changed_values, options
+from unitjax.core.errors import UserError
+from unitjax.core.options import Marks, changed_values, options
+from unitjax.tasks.dialogue.flags import Continuations
 
 if TYPE_CHECKING:
     from unitjax.analysis.report import Report

@@ -6,10 +6,10 @@ from pathlib import Path
 from tyro.conf import OmitArgPrefixes
 
 from unitjax import cli
-from unitjax.command_options import ChainOptions
-from unitjax.files import read_lines
-from unitjax.options import options
-from unitjax.outputs import writing_lines
+from unitjax.core.files import read_lines
+from unitjax.core.options import options
+from unitjax.core.outputs import writing_lines
+from unitjax.tasks.text_to_unit.flags import ChainOptions
 
 
 @options

@@ -5,9 +5,9 @@ from pathlib import Path
 from tyro.conf import OmitArgPrefixes
 
 from unitjax import cli
+from unitjax.core.errors import UserError
+from unitjax.core.options import options
 from unitjax.data.records import read_unit_lines, with_folder_units
-from unitjax.errors import UserError
-from unitjax.options import options
 
 
 @options

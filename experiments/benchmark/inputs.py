@@ -21,7 +21,7 @@ def read_units(folder):
 
 
 def write_data(units):
-    from unitjax.data.prepare import prepare
+    from unitjax.data.preparation.binaries import prepare
 
     Path("text").mkdir()
     Path("dict.txt").write_text("".join(f"{unit} 1\n" for unit in range(UNITS)))
@@ -47,7 +47,7 @@ def make_model():
     With tied embeddings the model would otherwise pick its input again for ever; a negative norm turns that round.
     """
     import unitjax
-    from unitjax.tasks.registry import read_checkpoint
+    from unitjax.tasks.loading import read_checkpoint
     from unitjax.training import checkpoints
 
     untrained, data = "checkpoints/checkpoint_last.pt", "bin"  # fairseq's, if it takes part

@@ -41,9 +41,9 @@ def product_rate(precision):
     import jax
 
     from unitjax.backend.arrays import product
-    from unitjax.runtime import choose_numerics
+    from unitjax.backend.runtime import choose_backend
 
-    dtype, size = choose_numerics(precision).dtype, 4096 if jax.default_backend() == "cpu" else 16384
+    dtype, size = choose_backend(precision).dtype, 4096 if jax.default_backend() == "cpu" else 16384
     left, right = (
         jax.random.normal(jax.random.key(0), shape, dtype) for shape in ((size // 2, size), (size, size // 4))
     )
@@ -112,10 +112,10 @@ def preprocess(precision):
 
 
 def pipeline(precision):
+    from unitjax.data.batching.pipeline import Layout, Source, training_batches
+    from unitjax.data.batching.plan import BatchPlan
     from unitjax.data.corpus import Corpus
     from unitjax.data.dialogue import DataConfig, DialogueExamples
-    from unitjax.data.pipeline import Layout, Source, training_batches
-    from unitjax.data.plan import BatchPlan
 
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     data = DataConfig(tokens_per_sample=6144)

@@ -23,8 +23,8 @@ RECIPES = {
 
 
 def task_data(precision):
-    from unitjax.data.prepare import prepare_pair
-    from unitjax.tasks.registry import read_checkpoint
+    from unitjax.data.preparation.binaries import prepare_pair
+    from unitjax.tasks.loading import read_checkpoint
 
     manifest = read_checkpoint("multi30k").manifest
     for side, text in manifest["assets"]["dictionaries"].items():
@@ -44,7 +44,7 @@ def task_data(precision):
 
 
 def write_speech(folder, random):
-    """Noise of 2 to 12 seconds, with about 3 words, 35 units and 12 letters a second."""
+    """DropoutRng of 2 to 12 seconds, with about 3 words, 35 units and 12 letters a second."""
 
     def symbols(count, rate):
         return " ".join(map(str, random.integers(count, size=int(frames * rate * random.uniform(0.008, 0.012)))))
@@ -70,7 +70,8 @@ def write_speech(folder, random):
 def task_weights(precision):
     """Our trained translation weights under fairseq's names. Converting their indices shows where each belongs."""
     from unitjax.interop.fairseq import FairseqCheckpoint
-    from unitjax.tasks.registry import find, read_checkpoint
+    from unitjax.tasks.loading import read_checkpoint
+    from unitjax.tasks.registry import find
 
     if not Path("translation.pt").exists():
         return
@@ -80,7 +81,7 @@ def task_weights(precision):
     for name, value in checkpoint.weights.items():
         checkpoint.weights[name], total = total + np.arange(value.size).reshape(value.shape), total + value.size
     flat, trained = np.zeros(total, np.float32), read_checkpoint("multi30k").params
-    for name, indices in find("translation").from_fairseq(checkpoint, Path("pairs")).params.items():
+    for name, indices in find("translation").task.from_fairseq(checkpoint, Path("pairs")).params.items():
         flat[indices.astype(int)] = trained[name]
     np.savez("weights.npz", **{name: flat[indices] for name, indices in checkpoint.weights.items()})
 
@@ -89,20 +90,23 @@ def task_train(precision, name, steps):
     """The trainer's input pipeline and update. The same steps run twice, since the first time compiles."""
     import jax
 
-    from unitjax import runtime, sharding
-    from unitjax.data.pipeline import Layout, training_batches
+    from unitjax.backend import runtime, sharding
+    from unitjax.data.batching.pipeline import Layout, training_batches
     from unitjax.tasks import registry
     from unitjax.training import step
+    from unitjax.training.optimizer import Optimizer
 
     runtime.use_compile_cache()
     recipe, changes = RECIPES[name]
-    config, kind = unitjax.load_config(recipe, changes | {"train.update_freq": 1}), registry.find(name)
-    task = kind(config, kind.gather_assets(config, None), runtime.choose_numerics(precision))
+    config, kind = unitjax.load_config(recipe, changes | {"train.update_freq": 1}), registry.find(name).task
+    task = kind(config, kind.gather_assets(config, None), runtime.choose_backend(precision))
     source, mesh = task.source(config.data, "train", training=True), sharding.device_mesh()
-    abstract = step.abstract_state(task.blueprint.shapes, mesh, sharded=False)
-    update, seed = step.compile_update(task, config.optimizer, 10**5, abstract), sharding.place(np.uint32(1), mesh)
+    optimizer = Optimizer(config.optimizer, 10**5)
+    abstract = step.abstract_state(task.abstract_model.shapes, optimizer, mesh, sharded=False)
+    update, seed = step.compile_update(task, optimizer, abstract), sharding.place(np.uint32(1), mesh)
     fresh = jax.jit(
-        lambda key: step.State.fresh(task.blueprint.initialize(key)), out_shardings=step.shardings(abstract)
+        lambda key: step.State.fresh(task.abstract_model.initialize(key), optimizer),
+        out_shardings=step.shardings(abstract),
     )
     layout = Layout(mesh.size, sharding.local_positions(mesh), 1, (runtime.pass_frames() or 0) * task.pass_scale)
     state, results = fresh(jax.random.key(0)), []
@@ -128,8 +132,8 @@ def task_translate(precision):
 
 
 def task_batches(precision):
-    from unitjax.data.examples import ExampleConfig, Selection
-    from unitjax.data.plan import Order
+    from unitjax.data.batching.examples import ExampleConfig, Selection
+    from unitjax.data.batching.plan import Order
 
     sources, targets = np.random.default_rng(0).gamma(4, 7, (2, 5 * 10**6)).astype(np.int32) + 1
 
@@ -143,7 +147,7 @@ def task_batches(precision):
 
 
 def task_speak(precision):
-    from unitjax.command_options import Prosody
+    from unitjax.tasks.text_to_unit.flags import Prosody
 
     model, options = (
         unitjax.load("speaker.pt", "phones", precision=precision),

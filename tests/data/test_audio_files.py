@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from unitjax import UserError
-from unitjax.data import audio
 from unitjax.data.activity import speaking_in
+from unitjax.data.formats import audio
 from unitjax.data.recordings import Recording, find_recordings, read_each, survey
 
 RATE = 16_000

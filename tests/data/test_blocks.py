@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 from tests.support import FIXTURES, read_json, write_channels
 from unitjax import UserError
-from unitjax.data.blocks import Blocks
+from unitjax.data.batching.blocks import Blocks
 from unitjax.data.corpus import Corpus, open_split
 from unitjax.data.dialogue import DataConfig, DialogueExamples
-from unitjax.data.dictionary import PAD, Dictionary
+from unitjax.data.formats.dictionary import PAD, Dictionary
 
 BLOCKS = FIXTURES / "blocks"
 CASES = {case["name"]: case for case in read_json(BLOCKS / "blocks.json")["cases"]}

@@ -9,9 +9,9 @@ from tests.support import DIALOGUE, FIXTURES, read_json, write_channels
 from unitjax import UserError
 from unitjax.data.corpus import Corpus, count_symbols, file_channels, open_split, refuse_shard_gap
 from unitjax.data.dialogue import DataConfig, new_dictionary
-from unitjax.data.dictionary import Dictionary
-from unitjax.data.prepare import prepare
-from unitjax.data.text import cached_text
+from unitjax.data.formats.dictionary import Dictionary
+from unitjax.data.formats.text import cached_text
+from unitjax.data.preparation.binaries import prepare
 
 FORMATS = FIXTURES / "formats"
 EXPECTED = read_json(FORMATS / "expected.json")

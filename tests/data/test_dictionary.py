@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tests.support import FIXTURES, read_json
 from unitjax import UserError
-from unitjax.data.dictionary import UNK, Dictionary
+from unitjax.data.formats.dictionary import UNK, Dictionary
 
 FORMATS = FIXTURES / "formats"
 EXPECTED = read_json(FORMATS / "dictionaries.json")

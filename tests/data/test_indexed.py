@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tests.support import FIXTURES, read_json
 from unitjax import UserError
-from unitjax.data.indexed import open_indexed, write_indexed
+from unitjax.data.formats.indexed import open_indexed, write_indexed
 
 FORMATS = FIXTURES / "formats"
 EXPECTED = read_json(FORMATS / "expected.json")

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from unitjax import UserError
-from unitjax.data.lexicon import read_entries
+from unitjax.data.formats.lexicon import read_entries
 
 PHONES = st.lists(st.sampled_from(["AH0", "K", "tʃ", "e", "nan"]), min_size=2, max_size=4).map(" ".join)
 NUMBERS = st.lists(st.sampled_from(["1", "0", "1.0", "0.52", ".5", "4.1e-05", "1E-7", "0,5", "-2.3"]), max_size=4)

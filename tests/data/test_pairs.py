@@ -9,12 +9,12 @@ import pytest
 import unitjax
 from tests.support import FIXTURES, read_json
 from unitjax import UserError
+from unitjax.backend.plain import Backend
 from unitjax.data import pairs
-from unitjax.data.pipeline import Layout, read_batch
-from unitjax.data.plan import BatchPlan, Order
-from unitjax.data.prepare import prepare_pair
-from unitjax.data.sequences import decoder_arrays
-from unitjax.models.numerics import Numerics
+from unitjax.data.batching.pipeline import Layout, read_batch
+from unitjax.data.batching.plan import BatchPlan, Order
+from unitjax.data.batching.sequences import decoder_arrays
+from unitjax.data.preparation.binaries import prepare_pair
 from unitjax.tasks.translation.task import Translation
 
 PAIRS = FIXTURES / "pairs"
@@ -26,7 +26,7 @@ def task_for(folder, **changes):
     config = unitjax.load_config(
         "translation", {"data": {"path": folder, "num_batch_buckets": 6, **changes}, "model": model}
     )
-    return Translation(config, Translation.gather_assets(config, None), Numerics())
+    return Translation(config, Translation.gather_assets(config, None), Backend())
 
 
 def ids(task, split):

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from unitjax import UserError
-from unitjax.data.collate import few_shapes, padded_batches, windows
-from unitjax.data.pipeline import Layout, Source, training_batches
-from unitjax.data.plan import BatchPlan
+from unitjax.data.batching.collate import few_shapes, padded_batches, windows
+from unitjax.data.batching.pipeline import Layout, Source, training_batches
+from unitjax.data.batching.plan import BatchPlan
 
 lengths = st.lists(st.integers(1, 300), min_size=1, max_size=200).map(np.array)
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from unitjax import UserError
-from unitjax.data.collate import overlapping
+from unitjax.data.batching.collate import overlapping
 from unitjax.data.recordings import Recording, find_recordings
 
 

@@ -5,11 +5,12 @@ import numpy as np
 import pytest
 
 from unitjax import UserError
-from unitjax.data.dictionary import Dictionary
-from unitjax.data.records import FREE, Codec, read_records, unit_channels, units_of, with_folder_units
-from unitjax.data.units import Units
+from unitjax.data.formats.dictionary import Dictionary
+from unitjax.data.formats.json_lines import read_records
+from unitjax.data.formats.units import Units
+from unitjax.data.records import FREE, RecordTokenizer, unit_channels, units_of, with_folder_units
 
-CODEC = Codec(dict.fromkeys(["unitA", "unitB"], Dictionary([("499", 3), ("0", 2), ("madeupword0000", 0)])))
+CODEC = RecordTokenizer(dict.fromkeys(["unitA", "unitB"], Dictionary([("499", 3), ("0", 2), ("madeupword0000", 0)])))
 
 
 def test_json_and_python_lines_read_alike_however_they_were_saved(tmp_path):

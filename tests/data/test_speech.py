@@ -7,14 +7,14 @@ import pytest
 import soundfile
 
 from unitjax import UserError
-from unitjax.data import audio
-from unitjax.data.dictionary import Dictionary
+from unitjax.data.batching.plan import BatchPlan, Order
+from unitjax.data.formats import audio
+from unitjax.data.formats.dictionary import Dictionary
+from unitjax.data.formats.manifest import Manifest
+from unitjax.data.formats.speech_config import BpeTokenizer, PreTokenizer, SpecAugment, SpeechConfig
+from unitjax.data.formats.tokenizers import Tokenizer
 from unitjax.data.frontend import Frontend, deltas, spec_augment
-from unitjax.data.manifest import Manifest
-from unitjax.data.plan import BatchPlan, Order
 from unitjax.data.speech import Recordings, Utterances
-from unitjax.data.speech_config import BpeTokenizer, PreTokenizer, SpecAugment, SpeechConfig
-from unitjax.data.tokenizers import Tokenizer
 
 CLEAN = 'id\ttgt_text\na\tsaid "so\nb\t\n'
 

@@ -3,11 +3,11 @@ import pytest
 
 from tests.support import FIXTURES, read_json
 from unitjax import UserError
-from unitjax.data.dictionary import Dictionary
+from unitjax.data.formats.dictionary import Dictionary
+from unitjax.data.formats.multitask import Multitask
+from unitjax.data.formats.speech_config import SpeechConfig, SpeechToUnitConfig
+from unitjax.data.formats.tokenizers import Tokenizer, embedded_model
 from unitjax.data.frontend import read_statistics
-from unitjax.data.multitask import Multitask
-from unitjax.data.speech_config import SpeechConfig, SpeechToUnitConfig
-from unitjax.data.tokenizers import Tokenizer, embedded_model
 
 FOLDER = FIXTURES / "speech_config"
 EXPECTED = read_json(FOLDER / "expected.json")

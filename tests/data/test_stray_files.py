@@ -5,7 +5,7 @@ import pytest
 import unitjax
 from tests.support import write_channels
 from unitjax import UserError
-from unitjax.data.prepare import prepare_pair
+from unitjax.data.preparation.binaries import prepare_pair
 from unitjax.data.records import read_unit_lines
 from unitjax.tasks.dialogue.turn_report import describe_turns
 

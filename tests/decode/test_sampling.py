@@ -10,13 +10,15 @@ from unitjax.decode.state import read_prompts
 
 
 def draw(toy, prompts, samples, slots=512, **options):
-    salts = np.arange(len(prompts) * samples * slots, dtype=np.uint32).reshape(len(prompts), samples, slots)
+    frame_seeds = np.arange(len(prompts) * samples * slots, dtype=np.uint32).reshape(len(prompts), samples, slots)
 
     @jax.jit
-    def function(rows, rules, key, salts):
-        return sample(toy, rows, rules, read_prompts(toy, rows, rules, samples, 8), key, salts, **options)[0].frames
+    def function(rows, rules, key, frame_seeds):
+        return sample(toy, rows, rules, read_prompts(toy, rows, rules, samples, 8), key, frame_seeds, **options)[
+            0
+        ].frames
 
-    return np.asarray(function(batch(*prompts, slots=slots), toy.rules, jax.random.key(0), salts))
+    return np.asarray(function(batch(*prompts, slots=slots), toy.rules, jax.random.key(0), frame_seeds))
 
 
 def test_samples_follow_the_models_distribution():

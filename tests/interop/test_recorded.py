@@ -12,14 +12,15 @@ import soundfile
 import unitjax
 from tests.support import AUDIO, DIALOGUE, FIXTURES, run
 from unitjax import UserError
-from unitjax.data.audio import filterbank
-from unitjax.data.manifest import Manifest
-from unitjax.data.speech_config import SpeechConfig
+from unitjax.backend.plain import Backend
+from unitjax.data.formats.audio import filterbank
+from unitjax.data.formats.manifest import Manifest
+from unitjax.data.formats.speech_config import SpeechConfig
 from unitjax.interop import transformer
 from unitjax.interop.fairseq import FairseqCheckpoint
 from unitjax.interop.wav2vec import read_encoder
-from unitjax.models.numerics import Numerics
-from unitjax.tasks.registry import export, find, read_checkpoint
+from unitjax.tasks.loading import export, read_checkpoint
+from unitjax.tasks.registry import find
 
 PAIRS = FIXTURES / "pairs"
 TRANSLATION, SPEECH = PAIRS / "transformer_postnorm.pt", FIXTURES / "speech2text/s2t_transformer.pt"
@@ -44,7 +45,7 @@ def edited(source, folder, **strings):
 
 def task_of(path):
     checkpoint = read_checkpoint(path)
-    return find(checkpoint.manifest["task"]).restore(checkpoint, Numerics())
+    return find(checkpoint.manifest["task"]).task.restore(checkpoint, Backend())
 
 
 @pytest.fixture
@@ -145,7 +146,7 @@ def test_audio_is_resampled_only_to_a_rate_that_is_stated_or_that_a_run_of_ours_
 
     def trained(parent):
         config = unitjax.load_config("speech_to_text", {"data.path": folder})
-        return type(parent_task)(config, parent_task.gather_assets(config, parent), Numerics())
+        return type(parent_task)(config, parent_task.gather_assets(config, parent), Backend())
 
     (folder / "config.yaml").write_text("")
     parent_task = task_of(folder / SPEECH.name)

@@ -6,9 +6,10 @@ import pytest
 from unitjax.backend.accelerators import GpuBackend, TpuBackend
 from unitjax.backend.cpu import CpuBackend
 from unitjax.backend.plain import choose_kernel
-from unitjax.models.attention import attention
-from unitjax.models.dropout import Noise, keep_mask, split
-from unitjax.runtime import choose_numerics
+from unitjax.backend.runtime import choose_backend
+from unitjax.models.layers.attention import attend
+from unitjax.models.layers.context import Context
+from unitjax.models.layers.dropout import DropoutRng, keep_mask, split
 
 
 def skip_without_gpu(kernel):
@@ -44,8 +45,8 @@ def test_attention_to_the_first_keys_of_each_row_follows_the_formula(kernel, pre
         with jax.default_matmul_precision("highest"):
             return jax.nn.dot_product_attention(*(x[:, 0] for x in inputs), key_value_seq_lengths=lengths)[:, None]
 
-    backend = choose_numerics(precision, kernel)
-    errors = relative_errors(lambda *inputs: attention(*inputs, backend, lengths=lengths)[0], reference, *inputs)
+    backend = choose_backend(precision, kernel)
+    errors = relative_errors(lambda *inputs: attend(*inputs, backend, Context(lengths=lengths))[0], reference, *inputs)
     assert max(errors) < (1e-5 if precision == "float32" else 2e-2)
 
 
@@ -76,9 +77,9 @@ def relative_errors(function, reference, *inputs):
 )
 def test_each_kernel_and_its_gradients_match_the_plain_formula(kernel, precision, time, per_frame, width):
     skip_without_gpu(kernel)
-    random, backend = np.random.default_rng(0), choose_numerics(precision, kernel)
+    random, backend = np.random.default_rng(0), choose_backend(precision, kernel)
     inputs = [random.standard_normal((1, 2, time * n, 3, width), np.float32) for n in (1, per_frame, per_frame)]
-    errors = relative_errors(lambda *inputs: attention(*inputs, backend)[0], formula, *inputs)
+    errors = relative_errors(lambda *inputs: attend(*inputs, backend, Context())[0], formula, *inputs)
     assert max(errors) < (1e-5 if precision == "float32" else 1.5e-2)
 
 
@@ -86,7 +87,7 @@ def test_each_kernel_and_its_gradients_match_the_plain_formula(kernel, precision
     ("rows", "inputs", "outputs"), [(1, 16, 40), (2, 3, 5), (70, 40, 16), (130, 16, 200), (64, 1, 9)]
 )
 def test_bfloat16_products_and_their_gradients_are_close_in_any_shape(rows, inputs, outputs):
-    random, backend = np.random.default_rng(0), choose_numerics("bfloat16")
+    random, backend = np.random.default_rng(0), choose_backend("bfloat16")
     x, weight = (random.standard_normal((size, inputs), np.float32) for size in (rows, outputs))
     errors = relative_errors(lambda x, w: backend.linear(x, w), lambda x, w: (x[:, None] * w).sum(-1), x, weight)
     assert max(errors) < 1e-2
@@ -110,8 +111,8 @@ def test_the_kernel_follows_the_platform_unless_it_cannot_take_the_shape(backend
 
 def test_attention_dropout_is_right_on_average_and_shares_its_mask_among_queries():
     ones = jnp.ones((4000, 1, 3, 1, 2))
-    noise = Noise.for_rows(jax.random.key(0), jnp.arange(4000))
-    out = np.asarray(attention(ones, ones, ones, choose_numerics("float32"), dropout_rate=0.25, noise=noise)[0])
+    rng = DropoutRng.for_rows(jax.random.key(0), jnp.arange(4000))
+    out = np.asarray(attend(ones, ones, ones, choose_backend("float32"), Context(rng), 0.25)[0])
     np.testing.assert_allclose(out.mean(0), 1, atol=0.03)
     # Query t averages keys 0 to t, so one shared mask can be read back from the outputs.
     mask = np.diff(out[:, 0, :, 0, 0] * [1, 2, 3] * 0.75, prepend=0)
@@ -119,7 +120,7 @@ def test_attention_dropout_is_right_on_average_and_shares_its_mask_among_queries
 
 
 def test_dropout_masks_have_the_rate_and_are_independent_across_rows_sites_and_neighbours():
-    first, second = split(Noise.for_rows(jax.random.key(0), jnp.arange(2)), 2)
-    masks = np.concatenate([keep_mask(noise, (2, 200_001), 0.1) for noise in (first, second)])
+    first, second = split(DropoutRng.for_rows(jax.random.key(0), jnp.arange(2)), 2)
+    masks = np.concatenate([keep_mask(rng, (2, 200_001), 0.1) for rng in (first, second)])
     np.testing.assert_allclose(masks.mean(1), 0.9, atol=0.003)
     np.testing.assert_allclose(np.corrcoef([*masks[:, 1:], masks[0, :-1]]), np.eye(5), atol=0.01)

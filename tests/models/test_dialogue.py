@@ -2,22 +2,23 @@ import jax
 import numpy as np
 import pytest
 
+from unitjax.backend.runtime import choose_backend
+from unitjax.models.configs.dialogue import ModelConfig
 from unitjax.models.dialogue import DialogueTransformer, Sizes
-from unitjax.models.dialogue_config import ModelConfig
-from unitjax.models.dropout import Noise
-from unitjax.models.ensemble import Ensemble
-from unitjax.models.parameters import Blueprint
-from unitjax.runtime import choose_numerics
+from unitjax.models.ensembles import DialogueEnsemble
+from unitjax.models.layers.context import Context
+from unitjax.models.layers.dropout import DropoutRng
+from unitjax.models.parameters import AbstractModel
 
 
 def tiny_model(**changes):
     shape = {"decoder_layers": 2, "decoder_embed_dim": 16, "decoder_ffn_embed_dim": 24, "decoder_attention_heads": 2}
     config = ModelConfig(**shape | changes)
     sizes = Sizes(vocabulary=12, output_vocabulary=12, positions=64, heads=1, durations=True)
-    blueprint = Blueprint(lambda rngs: DialogueTransformer(config, sizes, choose_numerics("float32"), rngs))
+    abstract_model = AbstractModel(lambda rngs: DialogueTransformer(config, sizes, choose_backend("float32"), rngs))
     random = np.random.default_rng(0)
-    return blueprint.bind(
-        {name: jax.numpy.float32(random.normal(0, 0.4, x.shape)) for name, x in blueprint.shapes.items()}
+    return abstract_model.bind(
+        {name: jax.numpy.float32(random.normal(0, 0.4, x.shape)) for name, x in abstract_model.shapes.items()}
     )
 
 
@@ -27,7 +28,7 @@ def tokens(channels, time):
 
 @jax.jit
 def full_pass(model, tokens):
-    return Ensemble([model])(tokens)
+    return DialogueEnsemble([model])(tokens)
 
 
 @pytest.mark.parametrize("channels", [1, 2, 3])
@@ -40,12 +41,15 @@ def test_every_channel_sees_the_present_of_the_others_and_the_future_of_none(cha
         assert moved[0, :, 6:].all() and not moved[0, :, :6].any() and not moved[1].any()
 
 
-@pytest.mark.parametrize(("channels", "learned"), [(1, False), (2, True), (3, False)])
-def test_cached_chunks_in_scattered_slots_equal_the_full_pass(channels, learned):
-    model, inputs = tiny_model(decoder_learned_pos=learned), tokens(channels, 12)
+@pytest.mark.parametrize(
+    ("channels", "option"),
+    [(1, "rms_norm"), (2, "decoder_learned_pos"), (3, "gated_feed_forward"), (3, "rotary_positions")],
+)
+def test_cached_chunks_in_scattered_slots_equal_the_full_pass(channels, option):
+    model, inputs = tiny_model(**{option: True}), tokens(channels, 12)
     expected = full_pass(model, inputs)
-    step = jax.jit(lambda model, *arguments: Ensemble([model]).step(*arguments))
-    prediction, cache = jax.jit(lambda model: Ensemble([model]).prefill(inputs[..., :6], 512))(model)
+    step = jax.jit(lambda model, *arguments: DialogueEnsemble([model]).step(*arguments))
+    prediction, cache = jax.jit(lambda model: DialogueEnsemble([model]).prefill(inputs[..., :6], 512))(model)
     predictions = [prediction]
     slots = np.array([[0, 1, 2, 3, 4, 5, 300, 7, 511, 6, 256, 255], range(12)])
     visible = (slots[..., None] == np.arange(512)).cumsum(1) > 0
@@ -58,12 +62,12 @@ def test_cached_chunks_in_scattered_slots_equal_the_full_pass(channels, learned)
 
 
 def test_rematerialisation_changes_no_gradient_even_with_dropout():
-    noise = Noise.for_rows(jax.random.key(0), np.arange(2))
+    rng = DropoutRng.for_rows(jax.random.key(0), np.arange(2))
 
     def gradients(remat):
         model = tiny_model(checkpoint_activations=remat, attention_dropout=0.2, activation_dropout=0.2)
         return jax.tree.leaves(
-            jax.jit(jax.grad(lambda model: (model(tokens(2, 8), noise=noise)[0] ** 2).mean()))(model)
+            jax.jit(jax.grad(lambda model: (model(tokens(2, 8), Context(rng))[0] ** 2).mean()))(model)
         )
 
     for plain, recomputed in zip(gradients(False), gradients(True), strict=True):

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from unitjax.data.sequences import SequenceExamples
+from unitjax.data.batching.sequences import SequenceExamples
 
 
 def batch_of(model, folder, split, indices, **changes):
@@ -18,10 +18,10 @@ def forward(model, batch):
     """The encoder's result, the logits, and the auxiliary heads' outputs."""
 
     def run(params, batch):
-        bound = model.task.blueprint.bind(params)
+        bound = model.task.bind(params)
         return bound.encode(batch), *bound(batch)
 
-    return jax.device_get(jax.jit(run)(model._params, batch))
+    return jax.device_get(jax.jit(run)(model.params, batch))
 
 
 def close(ours, theirs):

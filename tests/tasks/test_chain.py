@@ -5,7 +5,7 @@ from types import SimpleNamespace as Stub
 import pytest
 
 from unitjax import UserError
-from unitjax.data.dictionary import Dictionary
+from unitjax.data.formats.dictionary import Dictionary
 from unitjax.data.text_to_unit import Phones
 from unitjax.tasks.text_to_unit.chain import text_to_units
 

@@ -8,11 +8,11 @@ import pytest
 import unitjax
 from tests.support import AUDIO, DIALOGUE, read_jsonl, tiny_config, write_calls, write_channels
 from unitjax import UserError
-from unitjax.command_options import DialogueGeneration
-from unitjax.data.prepare import prepare
-from unitjax.data.units import Units
-from unitjax.models.numerics import Numerics
+from unitjax.backend.plain import Backend
+from unitjax.data.formats.units import Units
+from unitjax.data.preparation.binaries import prepare
 from unitjax.tasks.base import manifest
+from unitjax.tasks.dialogue.flags import DialogueGeneration
 from unitjax.tasks.dialogue.task import Dialogue
 from unitjax.tasks.dialogue.turn_report import describe_turns
 from unitjax.training.checkpoints import Checkpoint
@@ -33,12 +33,12 @@ def write_folder(folder, line=LINE, **about):
 def untrained(tmp_path, changes, saved=None, parent=None):
     with Run(tmp_path / "run") as run:
         run.saved = saved
-        return Dialogue.for_training(tiny_config(changes), Numerics(), run, parent).task
+        return Dialogue.for_training(tiny_config(changes), Backend(), run, parent).task
 
 
 def loaded(task):
-    zeros = {name: np.zeros(x.shape, x.dtype) for name, x in task.blueprint.shapes.items()}
-    return Dialogue.load([Checkpoint("", manifest(task.config, task.assets), zeros)], Numerics())
+    zeros = {name: np.zeros(x.shape, x.dtype) for name, x in task.abstract_model.shapes.items()}
+    return Dialogue.load([Checkpoint("", manifest(task.config, task.assets), zeros)], Backend())
 
 
 def generated_symbols(task):

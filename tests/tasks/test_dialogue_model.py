@@ -7,7 +7,7 @@ import pytest
 import unitjax
 from tests.support import DIALOGUE, read_json, reference_model, write_channels
 from unitjax import UserError
-from unitjax.data.prepare import prepare
+from unitjax.data.preparation.binaries import prepare
 
 CALLS = {channel: (DIALOGUE / f"text/train.{channel}").read_text().split() for channel in ("unitA", "unitB")}
 

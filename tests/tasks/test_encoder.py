@@ -9,7 +9,7 @@ import soundfile
 import unitjax
 from tests.support import AUDIO, audio_reference, read_json, tiny_config, write_calls
 from unitjax import UserError
-from unitjax.data.prepare import prepare
+from unitjax.data.preparation.binaries import prepare
 from unitjax.interop.kmeans import read_centroids
 
 

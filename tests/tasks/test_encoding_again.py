@@ -11,7 +11,7 @@ import soundfile
 import unitjax
 from tests.support import AUDIO
 from unitjax import UserError
-from unitjax.outputs import LEDGER
+from unitjax.core.outputs import LEDGER
 
 
 @pytest.fixture(scope="module")

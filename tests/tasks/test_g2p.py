@@ -5,10 +5,11 @@ import pytest
 
 import unitjax
 from tests.support import FIXTURES, read_json
-from unitjax import UserError, scoring
+from unitjax import UserError
+from unitjax.analysis import scoring
+from unitjax.backend.plain import Backend
+from unitjax.data.formats.lexicon import read_entries
 from unitjax.data.g2p import CtcExamples, DataConfig, Graphemes, Phonemes, find_alphabets
-from unitjax.data.lexicon import read_entries
-from unitjax.models.numerics import Numerics
 from unitjax.tasks.g2p.task import GraphemeToPhoneme
 
 FOLDER = FIXTURES / "g2p"
@@ -144,7 +145,7 @@ def task_for(folder, spelling, forget=(), **settings):
     (folder / "train.txt").write_text(f"{spelling}\th a n\n", encoding="utf-8")
     config = unitjax.load_config("g2p", {"data": {"path": folder, "unk_token": None, **settings}})
     assets = {name: value for name, value in find_alphabets(config.data).items() if name not in forget}
-    return GraphemeToPhoneme(config, assets, Numerics())
+    return GraphemeToPhoneme(config, assets, Backend())
 
 
 @pytest.mark.parametrize("spelling", [HAN, HAN_AS_JAMO])

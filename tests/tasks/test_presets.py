@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 import unitjax
-from unitjax.options import flatten
+from unitjax.core.options import flatten
 
 
 def sides(**sizes):

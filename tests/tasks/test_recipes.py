@@ -12,9 +12,9 @@ import pytest
 import unitjax
 from tests.support import DIALOGUE, FIXTURES, losses, read_json, read_jsonl, run, tiny_config
 from unitjax import UserError
-from unitjax.command_options import COMMANDS
+from unitjax.cli.configs import shipped_configs
 from unitjax.data import generated
-from unitjax.recipes import shipped_configs
+from unitjax.tasks.registry import BUILT_IN
 
 SHORT = {"data.num_batch_buckets": 1, "train.max_update": 250, "optimizer.warmup_updates": 30}
 
@@ -30,7 +30,7 @@ def trained(tmp_path_factory):
 
 
 def test_every_preset_loads():
-    assert {unitjax.load_config(name).task for name in shipped_configs()} == set(COMMANDS)
+    assert {unitjax.load_config(name).task for name in shipped_configs()} == set(BUILT_IN)
 
 
 def test_speech_to_text_learns_and_prints_a_command_that_generates(tmp_path):

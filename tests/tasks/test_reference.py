@@ -7,16 +7,17 @@ import numpy as np
 import pytest
 
 from tests.support import DIALOGUE, REFERENCE_MODELS, read_json, reference_model
+from unitjax.backend.runtime import choose_backend
+from unitjax.backend.sharding import device_mesh, local_positions, place
+from unitjax.data.batching.pipeline import Layout, read_batch
+from unitjax.data.batching.plan import Batch
 from unitjax.data.corpus import Corpus, open_split
-from unitjax.data.pipeline import Layout, read_batch
-from unitjax.data.plan import Batch
 from unitjax.interop import speech_dlm
 from unitjax.interop.fairseq import FairseqCheckpoint
-from unitjax.runtime import choose_numerics
-from unitjax.sharding import device_mesh, local_positions, place
 from unitjax.tasks.dialogue.task import Dialogue
-from unitjax.tasks.registry import read_checkpoint
+from unitjax.tasks.loading import read_checkpoint
 from unitjax.training.config import OptimizerConfig
+from unitjax.training.optimizer import Optimizer
 from unitjax.training.step import State, abstract_state, compile_update, to_devices
 
 close = functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-4)
@@ -26,10 +27,10 @@ close = functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-4)
 def opened(name):
     """The task, its weights, the validation blocks, and all of those as one padded batch."""
     checkpoint = read_checkpoint(DIALOGUE / f"{name}.pt", DIALOGUE / "bin")
-    task = Dialogue.restore(checkpoint, choose_numerics("float32"))
+    task = Dialogue.restore(checkpoint, choose_backend("float32"))
     corpus = Corpus(open_split(DIALOGUE / "bin", "valid", task.channels), task.dictionaries, "")
     blocks = task.config.data.blocks(corpus, "valid", task.config.train.seed, 0, task.context)
-    examples = task.source(blocks, "valid", 4096, task.context, skip=False).examples
+    examples = task.block_source(blocks, "valid", 4096, task.context, skip=False).examples
     lengths = examples.blocks.lengths
     return task, checkpoint.params, examples, examples.read(np.arange(len(lengths)), lengths.max(), 0)
 
@@ -71,7 +72,7 @@ def test_logits_and_losses_of_blocks_run_alone_are_reached_in_a_padded_batch(nam
 
     @jax.jit
     def compute(params):
-        model = task.blueprint.bind(params)
+        model = task.bind(params)
         outputs = model.predict(model(batch["source"])[0])
         return outputs, task.criterion.sums(outputs, batch), task.counts(batch)
 
@@ -112,9 +113,9 @@ def test_gradients(name):
 
 def test_forty_updates():
     task, params, examples, _ = opened("dlm5")
-    mesh, optimizer = device_mesh(), OptimizerConfig(lr=0.01, warmup_updates=30)
-    update = compile_update(task, optimizer, 40, abstract_state(task.blueprint.shapes, mesh, sharded=False))
-    state, layout = place(State.fresh(params), mesh), Layout(mesh.size, local_positions(mesh))
+    mesh, optimizer = device_mesh(), Optimizer(OptimizerConfig(lr=0.01, warmup_updates=30), 40)
+    update = compile_update(task, optimizer, abstract_state(task.abstract_model.shapes, optimizer, mesh, sharded=False))
+    state, layout = place(State.fresh(params, optimizer), mesh), Layout(mesh.size, local_positions(mesh))
     for step, expected in enumerate(read_json(DIALOGUE / "dlm5.json")["updates"]):
         batch = read_batch(examples, Batch(np.array([expected["block"]]), 1, 64), layout)
         state, stats = update(state, to_devices(batch, mesh), np.uint32(1))

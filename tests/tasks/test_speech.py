@@ -9,8 +9,8 @@ import unitjax
 from tests.support import FIXTURES, read_json, read_jsonl, run
 from tests.tasks.sequence_support import assert_same_hypotheses, batch_of, close, forward
 from unitjax import UserError
-from unitjax.data.prepare_manifests import prepare_manifests
-from unitjax.tasks.registry import read_checkpoint
+from unitjax.data.preparation.manifests import prepare_manifests
+from unitjax.tasks.loading import read_checkpoint
 from unitjax.tasks.speech_to_text.task import SpeechToText
 
 TEXT, UNITS = FIXTURES / "speech2text", FIXTURES / "speech2unit"
@@ -57,7 +57,7 @@ def test_a_batch_gives_the_outputs_and_losses_that_fairseq_gives_each_row_alone(
             close(ours[row, 0, : len(theirs)], theirs)
 
     sums, counts = jax.device_get(
-        jax.jit(lambda p: (task.sums(p, batch, None), task.counts(batch)))(model(folder)._params)
+        jax.jit(lambda p: (task.sums(p, batch, None), task.counts(batch)))(model(folder).params)
     )
     for case in read_json(folder / "losses.json")["cases"]:
         for row, alone in enumerate(case["alone"] if case["label_smoothing"] else []):

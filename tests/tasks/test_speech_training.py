@@ -10,11 +10,12 @@ import soundfile
 
 import unitjax
 from tests.support import FIXTURES, read_jsonl, weights
-from unitjax import UserError, cli
-from unitjax.data.dictionary import PAD
-from unitjax.data.speech_config import SpeechConfig
-from unitjax.models.numerics import Numerics
-from unitjax.tasks.registry import read_checkpoint
+from unitjax import UserError
+from unitjax.backend.plain import Backend
+from unitjax.cli import main
+from unitjax.data.formats.dictionary import PAD
+from unitjax.data.formats.speech_config import SpeechConfig
+from unitjax.tasks.loading import read_checkpoint
 from unitjax.tasks.speech_to_text.task import SpeechToText
 from unitjax.tasks.speech_to_unit.task import SpeechToUnit
 
@@ -23,7 +24,7 @@ TEXT, UNITS = FIXTURES / "speech2text", FIXTURES / "speech2unit"
 
 def new_task(folder):
     config = unitjax.load_config("speech_to_text", {"data.path": folder})
-    return SpeechToText(config, SpeechToText.gather_assets(config, None), Numerics())
+    return SpeechToText(config, SpeechToText.gather_assets(config, None), Backend())
 
 
 def fine_tuning(parent, folder, **data):
@@ -59,13 +60,13 @@ def test_a_parent_that_has_every_symbol_keeps_its_dictionaries_and_an_auxiliary_
     words.write_text("novel 1\n" + words.read_text())
     config, parent = fine_tuning(path, folder, multitask_config_yaml="config_multitask.yaml"), read_checkpoint(path)
     earlier = parent.manifest["assets"]
-    task = SpeechToUnit(config, SpeechToUnit.gather_assets(config, SpeechToUnit.inherit(config, earlier)), Numerics())
+    task = SpeechToUnit(config, SpeechToUnit.gather_assets(config, SpeechToUnit.inherit(config, earlier)), Backend())
     changed = {
         name: text for name, text in task.assets["dictionaries"].items() if text != earlier["dictionaries"][name]
     }
     assert set(changed.values()) == {words.read_text()}
     task.adapt(parent)
-    task.blueprint.check(parent.params, "the parent")
+    task.abstract_model.check(parent.params, "the parent")
 
 
 @pytest.mark.parametrize("size", [10, 50])
@@ -140,4 +141,4 @@ def test_a_model_too_large_for_the_memory_is_refused_before_anything_is_allocate
 def test_commands_recognise_a_failed_allocation(library):
     with pytest.raises((MemoryError, RuntimeError)) as caught:
         np.asarray(library.zeros((2**25, 2**25), np.uint8))  # more than can be addressed
-    assert cli._is_out_of_memory(caught.value) and not cli._is_out_of_memory(KeyError("memory"))
+    assert main._is_out_of_memory(caught.value) and not main._is_out_of_memory(KeyError("memory"))

@@ -9,11 +9,11 @@ import unitjax
 from tests.support import read_json
 from tests.tasks.sequence_support import close
 from unitjax import UserError
-from unitjax.command_options import Prosody
+from unitjax.backend.plain import Backend
 from unitjax.data import generated
-from unitjax.data.manifest import Manifest
+from unitjax.data.formats.manifest import Manifest
 from unitjax.models.fastspeech import regulate
-from unitjax.models.numerics import Numerics
+from unitjax.tasks.text_to_unit.flags import Prosody
 from unitjax.tasks.text_to_unit.model import UnitModel
 from unitjax.tasks.text_to_unit.task import TextToUnit
 from unitjax.training.checkpoints import Checkpoint
@@ -23,7 +23,7 @@ ROWS = "id\ttgt_text\tduration\tunit\tpitch\na\tA B\t1 2\t1 1 3\ta.npy\nb\tA B D
 
 def task_for(folder, changes=None):
     config = unitjax.load_config("text_to_unit", {"data.path": folder} | (changes or {}))
-    return TextToUnit(config, TextToUnit.gather_assets(config, None), Numerics())
+    return TextToUnit(config, TextToUnit.gather_assets(config, None), Backend())
 
 
 def whole_batch(task, split, **changes):
@@ -50,7 +50,7 @@ def folder(tmp_path):
 
 def test_padding_changes_nothing_and_the_controls_act(folder):
     task = task_for(folder, {"model.use_pitch": True, "model.var_pred_kernel_size": 5})
-    params = jax.jit(task.blueprint.initialize)(jax.random.key(0))
+    params = jax.jit(task.abstract_model.initialize)(jax.random.key(0))
     batch = whole_batch(task, "train")
     cut = {"source": 3, "duration": 3, "pitch": 3, "target": 3}
     alone = {name: x[:1, : cut[name]] if name in cut else x[:1] for name, x in batch.items()}
@@ -127,7 +127,7 @@ def test_a_batch_gives_what_the_original_gives_each_row_alone(real_data, variant
     for ours, name in (("source", "net_input.src_tokens"), ("target", "target"), ("duration", "durations")):
         assert np.array_equal(batch[ours][theirs["id"]], theirs[name])
     compute = jax.jit(lambda params: (task.outputs(params, batch, None), task.sums(params, batch, None)))
-    (logits, predicted), sums = jax.device_get(compute(model._params))
+    (logits, predicted), sums = jax.device_get(compute(model.params))
     for row, alone in enumerate(recorded["losses"][0]["alone"]):
         close(logits[row, : alone["ntokens"], ::21], expected[f"alone.{row}.logits_every_21st"])
         for name, values in predicted.items():
@@ -145,6 +145,6 @@ def test_a_batch_gives_what_the_original_gives_each_row_alone(real_data, variant
 
 def test_for_bfloat16_inference_the_duration_output_stays_float32():
     config = unitjax.load_config("text_to_unit")
-    task = TextToUnit(config, TextToUnit.gather_assets(config, None), Numerics(np.dtype("bfloat16")))
-    params = task.blueprint.for_inference({name: np.zeros(1, np.float32) for name in task.blueprint.shapes})
+    task = TextToUnit(config, TextToUnit.gather_assets(config, None), Backend(np.dtype("bfloat16")))
+    params = task.abstract_model.for_inference({name: np.zeros(1, np.float32) for name in task.abstract_model.shapes})
     assert params["duration.output.weight"].dtype == np.float32 and params["output.weight"].dtype == "bfloat16"

@@ -9,12 +9,13 @@ import pytest
 import unitjax
 from tests.support import FIXTURES, VOCODER
 from unitjax import UserError
-from unitjax.command_options import Prosody, SpeechGeneration
+from unitjax.backend.plain import Backend
 from unitjax.data import generated
-from unitjax.data.units import Units
-from unitjax.models.numerics import Numerics
+from unitjax.data.formats.units import Units
 from unitjax.tasks import registry
 from unitjax.tasks.base import manifest
+from unitjax.tasks.sequence_flags import SpeechGeneration
+from unitjax.tasks.text_to_unit.flags import Prosody
 from unitjax.training.checkpoints import Checkpoint
 from unitjax.training.run import Run
 
@@ -33,14 +34,14 @@ def test_the_identity_goes_from_the_folder_into_outputs_and_other_units_are_refu
     def prepared(saved=None, parent=None):
         with Run(tmp_path / "run") as run:
             run.saved = saved
-            return registry.find(name).for_training(config, Numerics(), run, parent)
+            return registry.find(name).task.for_training(config, Backend(), run, parent)
 
     unaware = manifest(config, prepared().task.assets)
     Units(frame_rate=25, silent_units=(0,)).write(folder)
     task, *_, example = prepared(unaware)  # a run from before the file was there resumes, and learns it
-    zeros = {key: np.zeros(x.shape, x.dtype) for key, x in task.blueprint.shapes.items()}
+    zeros = {key: np.zeros(x.shape, x.dtype) for key, x in task.abstract_model.shapes.items()}
     checkpoint = Checkpoint("the model", manifest(config, task.assets), zeros)
-    model = task.load([checkpoint], Numerics())
+    model = task.load([checkpoint], Backend())
     (tmp_path / "in.tsv").write_text("\n".join(example.splitlines()[:2]))
     (record,) = map(json.loads, model.output_lines(tmp_path / "in.tsv", options))
     assert record["about_units"] == {"frame_rate": 25, "silent_units": [0]}

@@ -10,8 +10,8 @@ from tests.commands import call, snapshot
 from tests.support import DIALOGUE, VOCODER, audio_reference, read_json, read_jsonl
 from unitjax import UserError
 from unitjax.audio.vocoder import Vocoder
+from unitjax.data.formats.units import Units
 from unitjax.data.records import read_unit_lines
-from unitjax.data.units import Units
 
 
 def vocode(folder, *records, source="in", output="out", vocoder=VOCODER):

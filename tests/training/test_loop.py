@@ -9,8 +9,8 @@ import pytest
 import unitjax
 from tests.support import DIALOGUE, assert_same_weights, losses, read_jsonl, tiny_config, weights, write_channels
 from unitjax import UserError
-from unitjax.data import pipeline
-from unitjax.tasks.registry import export, read_checkpoint
+from unitjax.data.batching import pipeline
+from unitjax.tasks.loading import export, read_checkpoint
 from unitjax.training import loop
 from unitjax.training.config import OptimizerConfig
 from unitjax.training.optimizer import learning_rate

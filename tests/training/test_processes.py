@@ -146,7 +146,7 @@ def test_a_signal_to_one_process_saves_all_at_one_step(tmp_path, hosts, count, s
 TROUBLED_CONFIG = """
 import signal, sys
 import unitjax
-from unitjax.data import pipeline
+from unitjax.data.batching import pipeline
 from unitjax.training.checkpoints import Saver
 
 save, position = Saver.save, pipeline._position

@@ -8,7 +8,7 @@ import pytest
 import unitjax
 from tests.support import DIALOGUE, FIXTURES, tiny_config
 from unitjax import UserError
-from unitjax.tasks.registry import export, read_checkpoint
+from unitjax.tasks.loading import export, read_checkpoint
 from unitjax.training.run import Run
 
 

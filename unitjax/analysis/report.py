@@ -11,9 +11,9 @@ import numpy as np
 
 from unitjax.analysis.timeline import add_legend, draw_lanes, new_figure, png
 from unitjax.analysis.turns import EVENTS, TurnTaking, table
-from unitjax.errors import optional
-from unitjax.files import PathLike
-from unitjax.outputs import writing_folder
+from unitjax.core.errors import optional
+from unitjax.core.files import PathLike
+from unitjax.core.outputs import writing_folder
 
 _TIMELINE_SECONDS = 60
 FILES = ("turns.md", "turns.json", "turns.png")

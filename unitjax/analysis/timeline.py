@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from unitjax.analysis.turns import EVENTS, activity, find_events, inside_ipus, rate_of, runs, silent_symbols
+from unitjax.core.errors import UserError, optional
 from unitjax.data.channels import SideChannels
+from unitjax.data.formats.units import RECORD_KEY, Units
 from unitjax.data.recordings import channel_names
 from unitjax.data.records import UnitRecord, channel_rows, speakers_of, units_of
-from unitjax.data.units import RECORD_KEY, Units
-from unitjax.errors import UserError, optional
 
 _LANE_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7")
 _EVENT_COLOURS = {"pause": "#dddddd", "gap": "#f7e58a", "overlap": "#b9e4c9"}

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from unitjax.core.errors import UserError
 from unitjax.data.activity import speaking_in
 from unitjax.data.channels import SideChannels
+from unitjax.data.formats.units import FRAME_RATE
 from unitjax.data.recordings import Recording
 from unitjax.data.records import as_record, channel_rows, speakers_of, units_of
-from unitjax.data.units import FRAME_RATE
-from unitjax.errors import UserError
 
 EVENTS = {"ipu": "IPU", "pause": "Pause", "gap": "Gap", "overlap": "Overlap"}
 JOINED_SECONDS = 0.2  # the longest silence inside an IPU

@@ -12,17 +12,17 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from unitjax.audio.encoder import Encoder
+from unitjax.audio.options import CorpusOptions
 from unitjax.audio.splits import SPLITS, Splits, label, write_share
-from unitjax.command_options import CorpusOptions
+from unitjax.core.errors import Unreadable, UserError, optional
+from unitjax.core.files import PathLike
+from unitjax.core.options import refuse_set
+from unitjax.core.outputs import locked, replacing, writing_folder
 from unitjax.data.activity import levels, speaking
-from unitjax.data.audio import read_array
-from unitjax.data.lines import locate
+from unitjax.data.formats.audio import read_array
+from unitjax.data.formats.lines import locate
+from unitjax.data.formats.units import CENTROIDS, FILE, Units
 from unitjax.data.recordings import Recording, channel_names, find_recordings, read_each, survey
-from unitjax.data.units import CENTROIDS, FILE, Units
-from unitjax.errors import Unreadable, UserError, optional
-from unitjax.files import PathLike
-from unitjax.options import refuse_set
-from unitjax.outputs import locked, replacing, writing_folder
 
 log = logging.getLogger(__name__)
 

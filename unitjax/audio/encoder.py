@@ -8,21 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from unitjax import runtime
 from unitjax.analysis.timeline import Conversation
-from unitjax.data import units as unit_files
-from unitjax.data.audio import Audio, as_floats, read_array
-from unitjax.data.collate import few_shapes, filled, overlapping, stack
+from unitjax.backend import runtime
+from unitjax.backend.plain import Backend
+from unitjax.backend.sharding import AcrossRows, device_mesh, place
+from unitjax.core.errors import Unreadable, UserError
+from unitjax.core.files import PathLike, in_groups
+from unitjax.core.options import Kernel, Precision
+from unitjax.data.batching.collate import few_shapes, filled, overlapping, stack
+from unitjax.data.formats import units as unit_files
+from unitjax.data.formats.audio import Audio, as_floats, read_array
+from unitjax.data.formats.units import Units
 from unitjax.data.recordings import Recording, channel_names
-from unitjax.data.units import Units
-from unitjax.errors import Unreadable, UserError
-from unitjax.files import PathLike, in_groups
 from unitjax.interop import kmeans, wav2vec
-from unitjax.models.numerics import Numerics
-from unitjax.models.parameters import Blueprint, Params
+from unitjax.models.parameters import AbstractModel, Params
 from unitjax.models.wav2vec import Wav2Vec, nearest
-from unitjax.options import Kernel, Precision
-from unitjax.sharding import AcrossRows, device_mesh, place
 
 _WINDOW = 1024  # frames: about 20 s, near what these models train on
 _FAIRSEQ_WINDOW = 5000  # its scripts read 100 s at a time, and many units depend on the window
@@ -33,13 +33,13 @@ _WIDTH_UNIT = 128
 class Encoder:
     """Audio is a file, a list of one file for each speaker, or samples [time] or [time, channel] at `rate`."""
 
-    def __init__(self, name: str, layer: int | None, window: int, numerics: Numerics):
+    def __init__(self, name: str, layer: int | None, window: int, backend: Backend):
         shape, params = wav2vec.read_encoder(name, layer)
         self.shape, self.rate, self._mesh = shape, shape.sample_rate, device_mesh()
         self._window, self._margin = window, min(_MARGIN, window // 8)
-        blueprint = Blueprint(lambda rngs: Wav2Vec(shape, numerics, rngs))
-        blueprint.check(params, name)
-        self._params = place(blueprint.for_inference(params), self._mesh)
+        abstract_model = AbstractModel(lambda rngs: Wav2Vec(shape, backend, rngs))
+        abstract_model.check(params, name)
+        self._params = place(abstract_model.for_inference(params), self._mesh)
         last = f"layers.{shape.depth - 1}.feed_forward.contract"
         self.units = Units(
             encoder=Path(name).resolve().name if Path(name).expanduser().exists() else name,
@@ -51,7 +51,7 @@ class Encoder:
         self._centroids = None
 
         def encode(batch: Any, params: Params, centroids: Any) -> Any:
-            states = blueprint.bind(params)(*batch)
+            states = abstract_model.bind(params)(*batch)
             return states if centroids is None else nearest(states, centroids)
 
         self._encode = AcrossRows(encode, self._mesh)
@@ -160,7 +160,7 @@ def load_encoder(
         raise UserError(f"{origin} does not say which layer it was fitted on. Give layer: 12 for dGSLM's Fisher units.")
     from_fairseq = isinstance(centroids, str | os.PathLike) and _is_joblib(Path(centroids).expanduser())
     window = Units(window=window).window or (units and units.window) or (_FAIRSEQ_WINDOW if from_fairseq else _WINDOW)
-    encoder = Encoder(os.fspath(name), layer, window, runtime.choose_numerics(precision, attention_kernel))
+    encoder = Encoder(os.fspath(name), layer, window, runtime.choose_backend(precision, attention_kernel))
     runtime.release_free_memory()
     if units:
         encoder.quantize_with(units, origin)

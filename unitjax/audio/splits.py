@@ -8,9 +8,9 @@ import os
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from unitjax.errors import UserError
-from unitjax.files import read_json, read_lines
-from unitjax.outputs import replacing
+from unitjax.core.errors import UserError
+from unitjax.core.files import read_json, read_lines
+from unitjax.core.outputs import replacing
 
 log = logging.getLogger(__name__)
 

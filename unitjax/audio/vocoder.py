@@ -11,19 +11,20 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
-from unitjax import runtime
-from unitjax.data.collate import overlapping, padded_batches
-from unitjax.data.manifest import Manifest
+from unitjax.backend import runtime
+from unitjax.backend.sharding import AcrossRows, device_mesh, place
+from unitjax.core.errors import UserError, optional
+from unitjax.core.files import PathLike, json_line, peek
+from unitjax.core.outputs import writing_file, writing_folder, writing_lines
+from unitjax.data.batching.collate import overlapping, padded_batches
+from unitjax.data.formats.json_lines import Record, is_record, read_records
+from unitjax.data.formats.manifest import Manifest
+from unitjax.data.formats.units import Units
 from unitjax.data.recordings import find_recordings, is_audio
-from unitjax.data.records import Record, as_record, channel_symbols, is_record, read_records, unit_channels, units_of
-from unitjax.data.units import Units
-from unitjax.errors import UserError, optional
-from unitjax.files import PathLike, json_line, peek
+from unitjax.data.records import as_record, channel_symbols, unit_channels, units_of
 from unitjax.interop.hifigan import read_vocoder
 from unitjax.models.hifigan import UnitHifiGan
-from unitjax.models.parameters import Blueprint
-from unitjax.outputs import writing_file, writing_folder, writing_lines
-from unitjax.sharding import AcrossRows, device_mesh, place
+from unitjax.models.parameters import AbstractModel
 
 _INDEX = "units.jsonl"
 _WINDOW, _WIDTH_UNIT = 384, 64  # frames
@@ -45,11 +46,11 @@ class Vocoder:
         self.shape, self.rate, self._path, self._mesh = shape, shape.sample_rate, path, device_mesh()
         self._speakers, self._predict_durations = speakers, predict_durations
         self.units = dataclasses.replace(Units.in_folder(path.parent), frame_rate=self.rate / shape.hop)
-        blueprint = Blueprint(lambda rngs: UnitHifiGan(shape, runtime.choose_numerics("float32"), rngs))
-        blueprint.check(params, f"{path}, with {config},")
+        abstract_model = AbstractModel(lambda rngs: UnitHifiGan(shape, runtime.choose_backend("float32"), rngs))
+        abstract_model.check(params, f"{path}, with {config},")
         self._params = place(params, self._mesh)
-        self._speak = AcrossRows(lambda x, p: blueprint.bind(p)(x["units"], x["speaker"], x["length"]), self._mesh)
-        self._time = AcrossRows(lambda x, p: blueprint.bind(p).durations(x["units"], x["length"]), self._mesh)
+        self._speak = AcrossRows(lambda x, p: abstract_model.bind(p)(x["units"], x["speaker"], x["length"]), self._mesh)
+        self._time = AcrossRows(lambda x, p: abstract_model.bind(p).durations(x["units"], x["length"]), self._mesh)
 
     def __repr__(self) -> str:
         return f"Vocoder({str(self._path)!r}, units={self.shape.units}, speakers={self.shape.speakers})"

@@ -1,7 +1,7 @@
 """The operations as XLA's CPU backend runs them fastest.
 
 It widens whole bfloat16 arrays to move parts of them, has a fast bfloat16 product for one operand order only, and
-schedules work as early as it can. The gradients here are written out, so `jax.jvp` needs the plain `Backend`.
+schedules work as early as it can.
 """
 
 import functools
@@ -14,8 +14,9 @@ from jax import Array, lax
 
 from unitjax.backend.arrays import Taps, from_bits, moved, product, row_sums, to_bits
 from unitjax.backend.blockwise import Softmax, absorb_keys, blockwise_attention
+from unitjax.backend.gradients import with_tuned_gradient
 from unitjax.backend.plain import NORM_EPSILON, Backend, Layer
-from unitjax.sharding import rows_are_spread
+from unitjax.backend.sharding import rows_are_spread
 
 SLOT_BLOCK, SMALL_BLOCK = 256, 32  # slots of a cache that are read at a time
 _STRIP = 64
@@ -36,20 +37,24 @@ class CpuBackend(Backend):
         return 3 if samples > 2 else 5
 
     def linear(self, x: Array, weight: Array) -> Array:
-        return _project(x.reshape(-1, x.shape[-1]), weight, self.dtype).reshape(*x.shape[:-1], -1)
+        tuned = functools.partial(_project, dtype=self.dtype)
+        return with_tuned_gradient(tuned, super().linear, x.reshape(-1, x.shape[-1]), weight).reshape(*x.shape[:-1], -1)
 
     def convolve(self, x: Array, weight: Array, taps: Taps) -> Array:
         if (groups := taps.kernel * x.shape[3] // weight.shape[1]) > 1:
             inputs = jnp.moveaxis(x.reshape(*x.shape[:3], groups, -1), 3, 0)
-            weights = to_bits(weight).reshape(groups, -1, weight.shape[1])
-            outputs = lax.map(lambda group: self.convolve(group[0], from_bits(group[1]), taps), (inputs, weights))
+            weights = weight.reshape(groups, -1, weight.shape[1])
+            outputs = lax.map(lambda group: self.convolve(group[0], group[1], taps), (inputs, weights))
             return jnp.moveaxis(outputs, 0, 3).reshape(*outputs.shape[1:4], -1)
         if self.dtype != jnp.float32 or x.shape[3] == 1:
             return _convolve_by_product(x, weight, taps, self)
         return super().convolve(x, weight, taps)
 
     def layer_norm(self, x: Array, scale: Array, bias: Array) -> Array:
-        return _normalize(x, scale, bias)
+        return with_tuned_gradient(_normalize, super().layer_norm, x, scale, bias)
+
+    def row_sums(self, x: Array) -> Array:
+        return row_sums(x)
 
     def relu(self, x: Array) -> Array:
         return _relu(x)
@@ -66,13 +71,22 @@ class CpuBackend(Backend):
     def recomputing(self, apply: Layer) -> Layer:
         """XLA drops `jax.checkpoint`'s barrier and reuses the first pass. Depending on the gradient prevents that."""
 
-        def backward(saved: tuple[Any, ...], gradients: tuple[Array, Any]) -> tuple[Any, ...]:
-            layer, x, *others = saved
-            x += 0 * gradients[0][..., :1]
-            return jax.vjp(lambda *inputs: apply(*inputs)[0], layer, x, *others)[1](gradients[0])
+        def recomputed(layer: Any, x: Array, context: Any) -> tuple[Array, Any]:
+            if context.cache:
+                return apply(layer, x, context)
+            inputs, tree = jax.tree.flatten((x, layer, context))
 
-        recomputed = jax.custom_vjp(apply)
-        recomputed.defvjp(lambda *inputs: (apply(*inputs), inputs), backward)
+            def plain(*inputs: Array) -> Array:
+                x, layer, context = jax.tree.unflatten(tree, inputs)
+                return apply(layer, x, context)[0]
+
+            def backward(inputs: tuple[Array, ...], gradient: Array) -> tuple[Array, ...]:
+                return jax.vjp(plain, inputs[0] + 0 * gradient[..., :1], *inputs[1:])[1](gradient)
+
+            tuned = jax.custom_vjp(plain)
+            tuned.defvjp(lambda *inputs: (plain(*inputs), inputs), backward)
+            return with_tuned_gradient(tuned, plain, *inputs), {}
+
         return recomputed
 
 

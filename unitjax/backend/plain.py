@@ -16,7 +16,8 @@ from jax import Array, lax
 from unitjax.backend.arrays import Taps, precision_for, product
 from unitjax.backend.blockwise import absorb_keys, blockwise_attention
 from unitjax.backend.fused_attention import cudnn_attention, splash_attention
-from unitjax.options import Kernel
+from unitjax.backend.gradients import with_tuned_gradient
+from unitjax.core.options import Kernel
 
 log = logging.getLogger(__name__)
 
@@ -66,6 +67,10 @@ class Backend:
     def layer_norm(self, x: Array, scale: Array, bias: Array) -> Array:
         return jax.nn.standardize(x, epsilon=NORM_EPSILON) * scale + bias
 
+    def row_sums(self, x: Array) -> Array:
+        """Sums over the last axis, which stays."""
+        return x.sum(-1, keepdims=True)
+
     def relu(self, x: Array) -> Array:
         return jax.nn.relu(x)
 
@@ -80,7 +85,8 @@ class Backend:
             "cudnn": cudnn_attention,
             "splash": functools.partial(splash_attention, emulate=self.native_kernel != "splash"),
         }
-        return kernels[choose_kernel(self, queries.shape[-1], keys_per_frame)](queries, keys, values, lengths)
+        kernel = kernels[choose_kernel(self, queries.shape[-1], keys_per_frame)]
+        return with_tuned_gradient(kernel, dense_attention, queries, keys, values, constants=(lengths,))
 
     def attend_blockwise(self, queries: Array, keys: Array, values: Array, lengths: Array | None) -> Array:
         return blockwise_attention(queries, keys, values, lengths)
@@ -100,6 +106,17 @@ class Backend:
     def recomputing(self, apply: Layer) -> Layer:
         """`apply(layer, x, ...)`, made to keep only its inputs for the backward pass."""
         return jax.checkpoint(apply)
+
+
+def dense_attention(queries: Array, keys: Array, values: Array, lengths: Array | None) -> Array:
+    """The formula that the attention kernels compute. It holds all scores at once."""
+    time, places = queries.shape[1], jnp.arange(keys.shape[1])
+    if lengths is None:
+        visible = jnp.arange(time)[:, None] >= places // (len(places) // time)
+    else:
+        visible = places < lengths[:, None, None, None]
+    softmax = absorb_keys(None, *(x.swapaxes(1, 2) for x in (queries, keys, values)), visible)
+    return (softmax.weighted / softmax.total).swapaxes(1, 2).astype(queries.dtype)
 
 
 @functools.cache

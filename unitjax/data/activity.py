@@ -4,9 +4,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from unitjax.core.errors import Unreadable
+from unitjax.data.formats.units import FRAME_RATE
 from unitjax.data.recordings import Recording
-from unitjax.data.units import FRAME_RATE
-from unitjax.errors import Unreadable
 
 _ABOVE_NOISE, _BELOW_PEAK, _QUIETEST = 10, 30, -65  # decibels; the last against full scale
 _RATE = 16_000

@@ -5,7 +5,7 @@ Side channels of None are undeclared, and an empty sequence says that every chan
 
 from collections.abc import Collection, Iterable, Sequence
 
-from unitjax.errors import UserError, suggestion
+from unitjax.core.errors import UserError, suggestion
 
 SideChannels = Sequence[str] | None
 

@@ -11,14 +11,14 @@ from typing import Literal
 
 import numpy as np
 
-from unitjax.data.dictionary import EOS, SPECIALS, UNK, Dictionary, listed, report_unknown
-from unitjax.data.indexed import idx_path, open_indexed
-from unitjax.data.text import Shard, cached_text
-from unitjax.data.unit_text import refuse_non_units
-from unitjax.errors import UserError
+from unitjax.core.errors import UserError
+from unitjax.data.formats.dictionary import EOS, SPECIALS, UNK, Dictionary, listed, report_unknown
+from unitjax.data.formats.indexed import idx_path, open_indexed
+from unitjax.data.formats.text import Shard, cached_text
+from unitjax.data.formats.unit_text import refuse_non_units
 
 Format = Literal["auto", "raw", "mmap", "lazy", "cached", "fasta", "huffman"]
-Split = dict[str, list[Shard]]  # by channel
+ChannelShards = dict[str, list[Shard]]  # by channel
 
 _NOT_CHANNELS = {"bak", "bin", "csv", "fasta", "id", "ids", "idx", "json", "jsonl", "log", "names", "tsv", "txt"}
 _SAMPLE_TOKENS = 2**18
@@ -54,11 +54,11 @@ def open_split(
     channels: Sequence[str],
     form: Format = "auto",
     read_text: Callable[[Path], Shard] = cached_text,
-) -> Split:
+) -> ChannelShards:
     """Every numbered shard of every channel, checked to be aligned. Empty if the split is not there."""
     if not folder.is_dir():
         raise UserError(f"{folder} is not a folder.")
-    shards: Split = {channel: [] for channel in channels}
+    shards: ChannelShards = {channel: [] for channel in channels}
     for number in itertools.chain([""], itertools.count(1)):
         found = {}
         for channel in channels:
@@ -159,11 +159,11 @@ def count_symbols(training: Iterable[Shard], held_out: Iterable[Shard] = ()) -> 
     return counts
 
 
-def all_shards(splits: Iterable[Split]) -> list[Shard]:
+def all_shards(splits: Iterable[ChannelShards]) -> list[Shard]:
     return [shard for split in splits for shards in split.values() for shard in shards]
 
 
-def own_dictionary(folder: Path, split: Split, named: Iterable[str] = ()) -> Dictionary:
+def own_dictionary(folder: Path, split: ChannelShards, named: Iterable[str] = ()) -> Dictionary:
     """Every symbol of a split, to read it without a model. Those that are `named` or in a dictionary count as units."""
     for channel, shards in split.items():
         path = dictionary_path(folder, channel)
@@ -204,7 +204,7 @@ def _checked_ids(shard: Shard, positions: np.ndarray | slice) -> np.ndarray:
 class Corpus:
     """A split's channels as one stream of frames, in the ids of the model's dictionaries."""
 
-    def __init__(self, split: Split, dictionaries: Mapping[str, Dictionary], dictionary_origin: str):
+    def __init__(self, split: ChannelShards, dictionaries: Mapping[str, Dictionary], dictionary_origin: str):
         self._channels = []
         for channel, shards in split.items():
             for shard in shards:

@@ -10,14 +10,14 @@ from typing import Annotated
 import numpy as np
 import pydantic
 
+from unitjax.core.errors import UserError
+from unitjax.core.options import BreakMode, Count, Folder, Natural, options, refuse_set
 from unitjax.data import corpus
-from unitjax.data.blocks import Blocks, ShortenMethod
-from unitjax.data.dictionary import SPECIALS, Dictionary
-from unitjax.data.examples import local_folder
+from unitjax.data.batching.blocks import Blocks, ShortenMethod
+from unitjax.data.batching.examples import local_folder
+from unitjax.data.batching.targets import run_targets
+from unitjax.data.formats.dictionary import SPECIALS, Dictionary
 from unitjax.data.simulator import simulated_corpus
-from unitjax.data.targets import run_targets
-from unitjax.errors import UserError
-from unitjax.options import BreakMode, Count, Folder, Natural, options, refuse_set
 
 log = logging.getLogger(__name__)
 
@@ -81,7 +81,7 @@ class DataConfig:
             raise corpus.no_channels(folder, self.train_subset)
         return named or present
 
-    def open(self, folder: Path, split: str, channels: Sequence[str]) -> corpus.Split:
+    def open(self, folder: Path, split: str, channels: Sequence[str]) -> corpus.ChannelShards:
         found = corpus.open_split(folder, split, channels, self.dataset_impl)
         if not found:
             kind = "" if self.dataset_impl == "auto" else f" in the {self.dataset_impl} format"
@@ -109,7 +109,7 @@ class DataConfig:
 
 
 def new_dictionary(
-    folder: Path, channels: Sequence[str], training: Sequence[corpus.Split], held_out: corpus.Split
+    folder: Path, channels: Sequence[str], training: Sequence[corpus.ChannelShards], held_out: corpus.ChannelShards
 ) -> tuple[Dictionary, str]:
     """One dictionary for all channels, which share the embeddings, and where it came from."""
     paths = {channel: corpus.dictionary_path(folder, channel) for channel in channels}
@@ -117,7 +117,7 @@ def new_dictionary(
     dictionaries = [Dictionary.load(path) for path in given.values()]
     log.info("Using %s", ", ".join(map(str, given.values())) or "a dictionary counted from the training data")
 
-    def without_dictionary(splits: Sequence[corpus.Split]) -> list[corpus.Shard]:
+    def without_dictionary(splits: Sequence[corpus.ChannelShards]) -> list[corpus.Shard]:
         return [shard for split in splits for channel in split if channel not in given for shard in split[channel]]
 
     if len(given) < len(channels):

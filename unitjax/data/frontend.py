@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from unitjax.data.audio import Audio, filterbank
-from unitjax.data.speech_config import SpecAugment, SpeechConfig, Transform
-from unitjax.data.yaml_file import needed
-from unitjax.errors import UserError
+from unitjax.core.errors import UserError
+from unitjax.data.formats.audio import Audio, filterbank
+from unitjax.data.formats.speech_config import SpecAugment, SpeechConfig, Transform
+from unitjax.data.formats.yaml_file import needed
 
 _LOWEST_RATE = 1000
 

@@ -10,15 +10,15 @@ from typing import Any, Literal
 
 import numpy as np
 
+from unitjax.core.errors import UserError
+from unitjax.core.files import read_lines
+from unitjax.core.options import Count, options, refuse_set
 from unitjax.data import generated
-from unitjax.data.dictionary import listed, report_unknown
-from unitjax.data.examples import ExampleConfig, Selection, local_folder
-from unitjax.data.lexicon import Entry, read_entries
-from unitjax.data.lines import Lines
-from unitjax.data.tokenizers import sentencepiece
-from unitjax.errors import UserError
-from unitjax.files import read_lines
-from unitjax.options import Count, options, refuse_set
+from unitjax.data.batching.examples import ExampleConfig, Selection, local_folder
+from unitjax.data.formats.dictionary import listed, report_unknown
+from unitjax.data.formats.lexicon import Entry, read_entries
+from unitjax.data.formats.lines import Lines
+from unitjax.data.formats.tokenizers import sentencepiece
 
 UNKNOWN_LABEL = -1
 _SUFFIXES = ("", ".json", ".jsonl", ".txt", ".tsv", ".dict", ".lex")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from unitjax.cache import cached_folder
+from unitjax.core.cache import cached_folder
 
 _VERSION = 1
 _SPLITS = {"train": 2000, "valid": 100, "test": 100}

@@ -10,17 +10,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from unitjax.core.errors import UserError
+from unitjax.core.files import read_lines
+from unitjax.core.options import Count, Natural, Subwords, options
 from unitjax.data import corpus
-from unitjax.data.collate import Arrays
-from unitjax.data.dictionary import EOS, SPECIALS, UNK, Dictionary, listed, report_unknown
-from unitjax.data.examples import ExampleConfig
-from unitjax.data.lines import Lines, locate
-from unitjax.data.plan import Order
-from unitjax.data.sequences import Split
-from unitjax.data.text import Shard, cached_text
-from unitjax.errors import UserError
-from unitjax.files import read_lines
-from unitjax.options import Count, Natural, Subwords, options
+from unitjax.data.batching.collate import Arrays
+from unitjax.data.batching.examples import ExampleConfig
+from unitjax.data.batching.plan import Order
+from unitjax.data.batching.sequences import SequenceSplit
+from unitjax.data.formats.dictionary import EOS, SPECIALS, UNK, Dictionary, listed, report_unknown
+from unitjax.data.formats.lines import Lines, locate
+from unitjax.data.formats.text import Shard, cached_text
 
 log = logging.getLogger(__name__)
 
@@ -199,16 +199,12 @@ def written_lines(shards: Sequence[Shard]) -> Iterator[str]:
             yield shard.dictionary.decode(lines[index][:-1]).replace(SPECIALS[UNK], f"<{SPECIALS[UNK]}>")
 
 
-def join_subwords(text: str, kind: Subwords | None) -> str:
-    if kind == "sentencepiece":
-        return text.replace(" ", "").replace("\u2581", " ").strip()
-    return f"{text} ".replace("@@ ", "").rstrip() if kind else text
-
-
-def paired(data: DataConfig, sources: Sentences, targets: Lines, references: Callable[[], Sequence[str]]) -> Split:
+def paired(
+    data: DataConfig, sources: Sentences, targets: Lines, references: Callable[[], Sequence[str]]
+) -> SequenceSplit:
     """A pair costs its longer side."""
     lengths = np.maximum(sources.sizes, targets.sizes)
     order = Order(epoch_batches=data.sample_without_replacement)
     if data.sort_by_source_size:
         order = dataclasses.replace(order, by=sources.sizes, mix_batches=False)
-    return Split(sources, targets, references, lengths, order)
+    return SequenceSplit(sources, targets, references, lengths, order)

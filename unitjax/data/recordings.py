@@ -15,9 +15,9 @@ from typing import Any, TypeVar
 import numpy as np
 from tqdm.auto import tqdm
 
-from unitjax.data.audio_file import open_audio
-from unitjax.errors import Unreadable, UserError, optional
-from unitjax.files import read_lines, refuse_pointer
+from unitjax.core.errors import Unreadable, UserError, optional
+from unitjax.core.files import read_lines, refuse_pointer
+from unitjax.data.formats.audio_file import open_audio
 
 log = logging.getLogger(__name__)
 

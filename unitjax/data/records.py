@@ -1,26 +1,23 @@
 """Dialogues as records, with a string of units for each channel, and as arrays of ids."""
 
-import ast
 import dataclasses
-import json
 import numbers
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from unitjax.core.errors import UserError
+from unitjax.core.files import peek
 from unitjax.data.channels import SideChannels, all_speakers, check_side_channels, named_as_speech, side_channels_among
 from unitjax.data.corpus import Corpus
-from unitjax.data.dictionary import SPECIALS, UNK, Dictionary
+from unitjax.data.formats.dictionary import SPECIALS, UNK, Dictionary
+from unitjax.data.formats.json_lines import Record, is_record, read_records
+from unitjax.data.formats.text import has_columns
+from unitjax.data.formats.units import RECORD_KEY, Units
 from unitjax.data.recordings import channel_names
-from unitjax.data.text import has_columns
-from unitjax.data.units import RECORD_KEY, Units
-from unitjax.errors import UserError
-from unitjax.files import peek, read_lines
 
-Record = Mapping[str, Any]
 FREE = -1  # a frame that the model is to fill
 # What unitjax, and fairseq's scripts for vocoders, put beside the units of a record.
 _LABELS = ("audio", "duration", "f0", "id", "name", "rank", "sample", "score", "speaker", "spk", "spkr", "wav")
@@ -42,31 +39,6 @@ class UnitRecord(dict[str, Any]):
 def units_of(dialogue: Any, place: str = "The dialogue") -> Units:
     """The identity that a record carries."""
     return Units.of_record(dialogue, place)
-
-
-def read_records(path: Path, lines: Iterable[str] | None = None) -> Iterator[tuple[str, Record]]:
-    """Each line's place, for messages, and its record. Lines are JSON or Python literals."""
-    for number, line in enumerate(lines or read_lines(path), 1):
-        if not line.strip():
-            continue
-        place = f"{path}, line {number}"
-        try:
-            try:
-                record = json.loads(line)
-            except json.JSONDecodeError:
-                record = json.loads(json.dumps(ast.literal_eval(line.strip())))
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            record = None
-        if not isinstance(record, dict):
-            raise UserError(
-                f'{place}: expected one record a line, such as {{"unitA": "7 7", "unitB": "0 5"}}, '
-                f"found {line.strip()[:40]!r}."
-            )
-        yield place, record
-
-
-def is_record(line: str) -> bool:
-    return bool(re.match(r"""\{\s*["'}]""", line))
 
 
 def read_unit_lines(path: Path) -> Iterator[tuple[str, Record]]:
@@ -160,7 +132,7 @@ def opening_frames(corpus: Corpus, frames: int, lines: int = 4) -> Iterator[np.n
     return (corpus.line(index, 0, frames) for index in range(min(lines, len(corpus.sizes))))
 
 
-class Codec:
+class RecordTokenizer:
     """Translates between records and ids [channel, time]."""
 
     def __init__(self, dictionaries: Mapping[str, Dictionary], units: Units | None = None):

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from unitjax.cache import cached_folder
-from unitjax.data.units import Units
-from unitjax.outputs import replacing
+from unitjax.core.cache import cached_folder
+from unitjax.core.outputs import replacing
+from unitjax.data.formats.units import Units
 
 CHANNELS = ("unitA", "unitB")
 UNITS = 32

@@ -10,18 +10,19 @@ from typing import Any
 
 import numpy as np
 
-from unitjax.data import audio, generated
-from unitjax.data.collate import Arrays, stack
-from unitjax.data.dictionary import Dictionary
-from unitjax.data.examples import ExampleConfig
+from unitjax.core.errors import UserError
+from unitjax.core.files import read_lines
+from unitjax.core.options import Count, options
+from unitjax.data import generated
+from unitjax.data.batching.collate import Arrays, stack
+from unitjax.data.batching.examples import ExampleConfig
+from unitjax.data.formats import audio
+from unitjax.data.formats.dictionary import Dictionary
+from unitjax.data.formats.lines import locate
+from unitjax.data.formats.manifest import Manifest, split_path
+from unitjax.data.formats.speech_config import SpeechConfig, Transform
+from unitjax.data.formats.yaml_file import beside, needed
 from unitjax.data.frontend import Frontend
-from unitjax.data.lines import locate
-from unitjax.data.manifest import Manifest, split_path
-from unitjax.data.speech_config import SpeechConfig, Transform
-from unitjax.data.yaml_file import beside, needed
-from unitjax.errors import UserError
-from unitjax.files import read_lines
-from unitjax.options import Count, options
 
 log = logging.getLogger(__name__)
 

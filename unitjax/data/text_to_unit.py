@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from unitjax.core.errors import UserError
+from unitjax.core.options import options
 from unitjax.data import generated, speech
-from unitjax.data.collate import Arrays
-from unitjax.data.dictionary import EOS, UNK, Dictionary, language_tag
-from unitjax.data.examples import Selection
-from unitjax.data.lines import Lines
-from unitjax.data.manifest import Manifest
-from unitjax.data.speech_config import TextToUnitConfig
-from unitjax.data.tokenizers import Tokenizer
-from unitjax.errors import UserError
-from unitjax.options import options
+from unitjax.data.batching.collate import Arrays
+from unitjax.data.batching.examples import Selection
+from unitjax.data.formats.dictionary import EOS, UNK, Dictionary, language_tag
+from unitjax.data.formats.lines import Lines
+from unitjax.data.formats.manifest import Manifest
+from unitjax.data.formats.speech_config import TextToUnitConfig
+from unitjax.data.formats.tokenizers import Tokenizer
 
 
 @options
@@ -69,7 +69,7 @@ class Phones:
 
 
 @dataclasses.dataclass(frozen=True)
-class Rows:
+class PhoneRows:
     """One manifest. Values for each phone have a 0 for the language tag and for the end symbol."""
 
     manifest: Manifest
@@ -102,7 +102,7 @@ class Reader:
     speakers: Sequence[str]
     speaker_width: int | None
 
-    def __call__(self, manifest: Manifest, seed: int, first: int = 0) -> Rows:
+    def __call__(self, manifest: Manifest, seed: int, first: int = 0) -> PhoneRows:
         tagged, encoded, known = self.settings.prepend_tgt_lang_tag, [], self.phones_of(manifest)
         for index, text in enumerate(manifest.column("tgt_text")):
             with speech.located(manifest, index):
@@ -124,7 +124,7 @@ class Reader:
                     count = phones.sizes[index] - 1 - tagged
                     raise UserError(f"{manifest.place(index)}: {len(rows[index])} values of {name} for {count} phones.")
                 by_phone[name] = Lines.of((np.pad(row, (int(tagged), 1)) for row in rows), rows[0].dtype.type)
-        return Rows(manifest, phones, by_phone, *self._speakers(manifest), seed, first)
+        return PhoneRows(manifest, phones, by_phone, *self._speakers(manifest), seed, first)
 
     def phones_of(self, manifest: Manifest) -> Phones:
         path = manifest.path and manifest.path.parent / self.settings.src_vocab_filename
@@ -160,7 +160,7 @@ def speaker_pool(folder: Path) -> np.ndarray:
 class AlignedExamples:
     """Rows with their units, each checked against its durations."""
 
-    def __init__(self, rows: Rows, units: int, limits: tuple[int, int], *, skip: bool):
+    def __init__(self, rows: PhoneRows, units: int, limits: tuple[int, int], *, skip: bool):
         manifest, targets = rows.manifest, rows.manifest.integers("unit")
         for index, (durations, target) in enumerate(zip(manifest.integers("duration"), targets, strict=True)):
             if durations.sum() != len(target):

@@ -5,20 +5,19 @@ Position p has frame p - 1 as its input and scores frame p. Arrays end in [chann
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-_GREEDY_TEMPERATURE = 1e-4  # dividing by much less would overflow a softmax
-
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Rules:
     allowed: Array | np.ndarray  # [channel, unit]: what the model may choose
+    temperature: Array | np.ndarray | float = 1.0  # [channel]: the model divides its logits by this
     duration_temperature: Array | float = 1.0
     penalty: Array | np.ndarray | None = None  # [unit]: taken off the scores
     greedy: Array | np.ndarray | None = None  # [channel]: those that take only their likeliest unit
@@ -48,17 +47,6 @@ def track_holds(before: Holds, starts_run: Array, durations: Array | None, posit
     ends = jnp.concatenate([before.until, positions[..., None, :] - 1 + own], -1)
     latest = lax.cummax(jnp.where(starts_run, jnp.arange(1, ends.shape[-1]), 0), axis=ends.ndim - 1)
     return Holds(jnp.concatenate([before.until, jnp.take_along_axis(ends, latest, -1)], -1), duration)
-
-
-def greedy_channels(temperature: Any) -> np.ndarray | None:
-    """`Rules.greedy` for one temperature, or one for each channel: those at or near 0."""
-    greedy = np.float32(np.atleast_1d(temperature)) <= _GREEDY_TEMPERATURE
-    return greedy if greedy.any() else None
-
-
-def logit_divisor(temperature: Array) -> Array:
-    """What a model divides its logits by. Greedy channels keep theirs, and `Rules.greedy` does the choosing."""
-    return jnp.where(temperature <= _GREEDY_TEMPERATURE, 1, temperature)
 
 
 def restrict(scores: Array, allowed: Array, forced: Array) -> Array:

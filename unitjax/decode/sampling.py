@@ -19,7 +19,7 @@ from unitjax.decode.state import Hypotheses, Model, Prompts, Start, advance, fra
 CHUNK = 5
 
 
-class Salter:
+class FrameSeeds:
     """Gives each of `draws` a number for each frame, which depends on nothing but what is given up to that frame."""
 
     def __init__(self, draws: np.ndarray):
@@ -27,12 +27,12 @@ class Salter:
         self._latest = draws.astype(np.uint32)[:, None] * np.uint32(0x9E3779B9)
 
     def __call__(self, given: np.ndarray) -> np.ndarray:
-        """The next frames [C, T], negative where they are free, to salts [draw, T]."""
+        """The next frames [C, T], negative where they are free, to frame_seeds [draw, T]."""
         factors = self._random.randint(2**32, size=given.T.shape, dtype=np.uint32) | 1
         terms = (factors * (given.T + 2).astype(np.uint32)).sum(1, dtype=np.uint32)
-        salts = self._latest + terms.cumsum(dtype=np.uint32)
-        self._latest = salts[:, -1:] if given.size else self._latest
-        return salts
+        frame_seeds = self._latest + terms.cumsum(dtype=np.uint32)
+        self._latest = frame_seeds[:, -1:] if given.size else self._latest
+        return frame_seeds
 
 
 def sample(
@@ -41,19 +41,20 @@ def sample(
     rules: Rules,
     start: Start,
     key: Array,
-    salts: Array,
+    frame_seeds: Array,
     *,
     top_k: int | None = None,
     top_p: Array | float | None = None,
     chunk: int = CHUNK,
 ) -> tuple[Hypotheses, Any]:
-    """The finished samples, and the cache. `salts` [B, K, T] are folded into the key to give each frame's draw.
+    """The finished samples, and the cache. `frame_seeds` [B, K, T] are folded into the key to give each frame's draw.
 
     Where a sample may end, its end symbol is repeated after it.
     """
     channels, vocabulary = rules.allowed.shape
     draw = jnp.vectorize(
-        lambda salt: jax.random.gumbel(jax.random.fold_in(key, salt), (channels, vocabulary)), signature="()->(c,v)"
+        lambda frame_seed: jax.random.gumbel(jax.random.fold_in(key, frame_seed), (channels, vocabulary)),
+        signature="()->(c,v)",
     )
 
     def extend(carry: tuple[Hypotheses, Any]) -> tuple[Hypotheses, Any]:
@@ -61,7 +62,7 @@ def sample(
         state = state._replace(frames=jnp.where(prompts.given[:, None] >= 0, prompts.given[:, None], state.frames))
         answer, cache = read_chunk(model, prompts, rules, state, cache, chunk)
         times = state.length[..., None] + jnp.arange(chunk)
-        noise = draw(jnp.take_along_axis(salts, times, -1, mode="clip")).swapaxes(2, 3)
+        noise = draw(jnp.take_along_axis(frame_seeds, times, -1, mode="clip")).swapaxes(2, 3)
         chosen = (keep_likeliest(answer.scores, top_k, top_p) + noise).argmax(-1)
 
         right = (chosen == frames_at(state.frames, times, rules.start)).at[..., -1].set(False)

@@ -1,29 +1,25 @@
-"""Runs the compiled loops for an encoder-decoder, over any number of sources."""
+"""Decoding any number of sources with an encoder-decoder: in batches, and again with more room if a row needs it."""
 
 import dataclasses
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
-import jax
 import numpy as np
-from jax.sharding import Mesh
 from tqdm.auto import tqdm
 
 from unitjax.backend.cpu import SLOT_BLOCK, SMALL_BLOCK
-from unitjax.data.collate import few_shapes, filled
-from unitjax.data.dictionary import UNK
-from unitjax.data.plan import Batch, round_up
-from unitjax.data.sequences import Sources
-from unitjax.decode import sampling
-from unitjax.decode.beam import beam_search
+from unitjax.backend.runtime import backend_type, overlapped
+from unitjax.core.errors import UserError
+from unitjax.data.batching.collate import few_shapes, filled
+from unitjax.data.batching.plan import Batch, round_up
+from unitjax.data.batching.sequences import Sources
+from unitjax.data.formats.dictionary import UNK
+from unitjax.decode.beam import Found
+from unitjax.decode.driver import Driver
 from unitjax.decode.options import SearchOptions
-from unitjax.decode.rules import Rules, greedy_channels
-from unitjax.decode.state import Prompts, blank_start
-from unitjax.errors import UserError
-from unitjax.runtime import backend_type, overlapped
-from unitjax.sharding import AcrossRows, unstack
+from unitjax.decode.rules import Rules
 
 log = logging.getLogger(__name__)
 
@@ -45,31 +41,13 @@ class Limits:
 
 
 class SequenceDecoder:
-    def __init__(self, bind: Callable[..., Any], rules: Rules, mesh: Mesh, limits: Limits):
-        """`bind(weights, batch, temperature)` makes a model that has read the batch's sources."""
-        self._rules, self._mesh, self._limits = rules, mesh, limits
+    """Plans the batches of a model that decides where its outputs end."""
 
-        def begin(batch: Any, weights: Any, temperature: Any, hypotheses: int, slots: int) -> tuple[Any, Prompts, Any]:
-            model = bind(weights, batch, temperature)
-            prompts = Prompts(batch["given"], 0 * batch["total"], batch["total"], batch["shortest"])
-            return model, prompts, blank_start(prompts, hypotheses, model.empty_cache(slots), slots)
-
-        def search(batch: Any, weights: Any, rules: Rules, temperature: Any, beam: int, slots: int) -> Any:
-            model, prompts, start = begin(batch, weights, temperature, beam, slots)
-            return beam_search(model, prompts, rules, start)
-
-        def sample(batch: Any, weights: Any, rules: Rules, temperature: Any, draw: Any, top_k: Any, slots: int) -> Any:
-            (model, prompts, start), (seed, top_p) = begin(batch, weights, temperature, 1, slots), draw
-            key = jax.random.key(seed)
-            limits: dict[str, Any] = {"top_k": top_k, "top_p": top_p, "chunk": 1}
-            return sampling.sample(model, prompts, rules, start, key, batch["salts"], **limits)[0].frames
-
-        self.search_batch = AcrossRows(search, mesh, static=("beam", "slots"))
-        self.sample_batch = AcrossRows(sample, mesh, static=("top_k", "slots"))
+    def __init__(self, driver: Driver, limits: Limits):
+        self.driver, self._rules, self._limits = driver, driver.rules, limits
 
     def __call__(
         self,
-        weights: Any,
         sources: Sources,
         indices: np.ndarray,
         prefixes: Mapping[int, np.ndarray],
@@ -83,7 +61,7 @@ class SequenceDecoder:
         with tqdm(total=len(jobs), unit="sequence", delay=5, disable=None, leave=False) as progress:
             # Room for the longest output that is allowed would slow every step, and few rows ever need it.
             for roomy in (False, True):
-                run = _Run(weights, sources, prefixes, options, jobs[waiting], first_draw + waiting, roomy)
+                run = _Run(sources, prefixes, options, jobs[waiting], first_draw + waiting, roomy)
                 for job, found in self._decode(run, counts):
                     outputs[waiting[job]] = found
                     progress.update()
@@ -101,7 +79,7 @@ class SequenceDecoder:
         rows = max(backend_type().hypotheses_at_once // beam, 1)
         budget = options.max_tokens or limits.slots * limits.subsampling // (beam * (32 if run.roomy else 4))
         unit = 16 * limits.subsampling
-        batches = few_shapes(run.sources.sizes[run.jobs], budget, self._mesh.size, unit, rows, by_length=True)
+        batches = few_shapes(run.sources.sizes[run.jobs], budget, self.driver.mesh.size, unit, rows, by_length=True)
         for batch, results in overlapped(
             lambda batch: self._decode_batch(run, batch, beam, shortest, longest), batches
         ):
@@ -129,13 +107,12 @@ class SequenceDecoder:
             prefix = run.prefixes[run.jobs[job]][:, :steps]
             given[row, :, : prefix.shape[1]], given[row, :, longest[job] :] = prefix, rules.end
         total = np.where(members < 0, 0, np.minimum(longest[members] + 1, steps))
-        arrays |= {"given": given, "total": total, "shortest": shortest[members]}
-        shared = (run.weights, rules, options.temperature)
+        arrays |= {"given": given, "known": 0 * total, "total": total, "shortest": shortest[members]}
         if not options.sampling:
-            found = unstack(self.search_batch(arrays, *shared, beam=beam, slots=slots), len(batch.indices))
+            found = self.driver.search(arrays, rules, beam, slots=slots)[: len(batch.indices)]
             return [self._ranked(row, options) for row in found]
-        arrays["salts"] = (run.draws[members, None, None] * 0x9E3779B1 + np.arange(steps)).astype(np.uint32)
-        frames = self.sample_batch(arrays, *shared, (options.seed, options.top_p), top_k=options.top_k, slots=slots)
+        arrays["frame_seeds"] = (run.draws[members, None, None] * 0x9E3779B1 + np.arange(steps)).astype(np.uint32)
+        frames = self.driver.sample(arrays, rules, options, chunk=1, slots=slots)
         return [self._sampled(row[0]) for row in frames[: len(batch.indices)]]
 
     def _length_limits(self, run: "_Run") -> tuple[np.ndarray, np.ndarray]:
@@ -152,31 +129,24 @@ class SequenceDecoder:
 
     def _rules_for(self, options: SearchOptions) -> Rules:
         penalty = np.float32(options.unkpen) * (np.arange(self._rules.allowed.shape[1]) == UNK)
-        return dataclasses.replace(
-            self._rules,
-            greedy=greedy_channels(options.temperature),
-            penalty=penalty if options.unkpen else None,
-            no_repeat_ngram_size=options.no_repeat_ngram_size,
-        )
+        return dataclasses.replace(self.driver.rules_for(options), penalty=penalty if options.unkpen else None)
 
     def _sampled(self, frames: np.ndarray) -> list[Output]:
         ends = np.flatnonzero(frames[0] == self._rules.end)
         return [Output(frames.T.ravel()[: ends[0] * len(frames) + 1])] if len(ends) else []
 
-    def _ranked(self, found: Any, options: SearchOptions) -> list[Output]:
+    def _ranked(self, found: Found, options: SearchOptions) -> list[Output]:
         outputs = []
         for index in np.flatnonzero(found.exists & found.complete):
             tokens = self._sampled(found.frames[index])[0].tokens
             scores = found.frame_scores[index].T.ravel()[: len(tokens)]
-            divisor = 1 if options.unnormalized else len(tokens) ** options.lenpen
-            outputs.append(Output(tokens, scores, float(scores.sum()) / divisor))
+            outputs.append(Output(tokens, scores, options.normalized(float(scores.sum()), len(tokens))))
         return sorted(outputs, key=lambda output: -(output.score or 0))
 
 
 class _Run(NamedTuple):
     """One attempt at some jobs, each an index into the sources."""
 
-    weights: Any
     sources: Sources
     prefixes: Mapping[int, np.ndarray]
     options: SearchOptions

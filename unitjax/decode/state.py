@@ -11,23 +11,26 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from unitjax.backend.runtime import backend_type
 from unitjax.decode.rules import Holds, Rules, repeats_ngram, restrict, track_holds
-from unitjax.runtime import backend_type
+from unitjax.models.ensembles import Prediction
 
 T = TypeVar("T")
 
 
-class Prediction(NamedTuple):
-    log_probs: Array  # [B, C, position, V]
-    durations: Array | None  # [B, C, position]
-
-
 class Model(Protocol):
+    """All that decoding knows of a model. The cache is any tree of arrays."""
+
     def step(self, tokens: Array, positions: Array, cache: Any, write: Array, visible: Array) -> tuple[Prediction, Any]:
         """Reads tokens [B, C, n] into the slots `write` [B, n]; each attends to its `visible` [B, n, S]."""
 
+    def empty_cache(self, rows: int, channels: int, slots: int) -> Any:
+        """A cache in which nothing has been read."""
+
 
 class PromptedModel(Model, Protocol):
+    """A model that can also read a prompt in one pass."""
+
     def prefill(self, tokens: Array, slots: int) -> tuple[Prediction, Any]:
         """Reads tokens [B, C, position] into the first slots of a new cache."""
 

@@ -5,10 +5,10 @@ import itertools
 import logging
 from pathlib import Path
 
+from unitjax.core.errors import UserError
 from unitjax.data import corpus
-from unitjax.data.dictionary import Dictionary
+from unitjax.data.formats.dictionary import Dictionary
 from unitjax.data.pairs import Pair, named_pairs
-from unitjax.errors import UserError
 from unitjax.interop.fairseq import FairseqCheckpoint
 
 log = logging.getLogger(__name__)

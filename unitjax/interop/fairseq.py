@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from unitjax.data.dictionary import Dictionary
-from unitjax.errors import UserError
-from unitjax.files import in_any_case
+from unitjax.core.errors import UserError
+from unitjax.core.files import in_any_case
+from unitjax.data.formats.dictionary import Dictionary
 from unitjax.interop import names
 from unitjax.interop.inert import plain
 from unitjax.interop.torch_file import TorchFile

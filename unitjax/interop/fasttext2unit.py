@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from unitjax.errors import UserError
+from unitjax.core.errors import UserError
 from unitjax.interop.fairseq import FairseqCheckpoint
-from unitjax.models.fastspeech_config import ModelConfig
+from unitjax.models.configs.fastspeech import ModelConfig
 
 EMBEDDING, OUTPUT = "encoder.embed_tokens.weight", "encoder.out_proj.weight"
 SPEAKER_TABLE, SPEAKER_MIX = "encoder.embed_speaker.weight", "encoder.spk_emb_proj.weight"

@@ -6,13 +6,13 @@ from typing import Annotated
 import numpy as np
 import pydantic
 
-from unitjax.errors import UserError
-from unitjax.files import read_json
+from unitjax.core.errors import UserError
+from unitjax.core.files import read_json
+from unitjax.core.options import SampleRate, known_options, options
 from unitjax.interop.inert import plain
 from unitjax.interop.torch_file import TorchFile
 from unitjax.interop.weights import Weights
 from unitjax.models.hifigan import Architecture
-from unitjax.options import SampleRate, known_options, options
 
 _Small = Annotated[int, pydantic.Field(ge=1, le=256)]
 _Few = Annotated[tuple[_Small, ...], pydantic.Field(min_length=1, max_length=16)]

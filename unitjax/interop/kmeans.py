@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from unitjax.errors import UserError
-from unitjax.files import refuse_pointer
+from unitjax.core.errors import UserError
+from unitjax.core.files import refuse_pointer
 from unitjax.interop.inert import InertUnpickler, plain
 
 

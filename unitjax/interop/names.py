@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-from unitjax.errors import UserError
+from unitjax.core.errors import UserError
 
 
 class Family(NamedTuple):

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from unitjax.core.errors import UserError
 from unitjax.data.corpus import dictionary_channels, dictionary_path
-from unitjax.data.dictionary import Dictionary
-from unitjax.errors import UserError
+from unitjax.data.formats.dictionary import Dictionary
 from unitjax.interop.fairseq import FairseqCheckpoint
-from unitjax.models.stack import FIRST_POSITION
+from unitjax.models.layers.positions import FIRST_POSITION
 
 log = logging.getLogger(__name__)
 

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from unitjax.errors import UserError
-from unitjax.files import refuse_pointer
+from unitjax.core.errors import UserError
+from unitjax.core.files import refuse_pointer
 from unitjax.interop.inert import InertUnpickler
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C

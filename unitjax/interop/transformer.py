@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from unitjax.data.speech_config import SpeechConfig
-from unitjax.errors import UserError
+from unitjax.core.errors import UserError
+from unitjax.data.formats.speech_config import SpeechConfig
 from unitjax.interop.fairseq import FairseqCheckpoint
 from unitjax.models.encoder_decoder import Head
-from unitjax.models.stack import FIRST_POSITION
+from unitjax.models.layers.positions import FIRST_POSITION
 
 Params = dict[str, np.ndarray]
 

@@ -8,15 +8,15 @@ from typing import Literal
 
 import numpy as np
 
-from unitjax.errors import UserError, optional
-from unitjax.files import read_json, refuse_pointer
+from unitjax.core.errors import UserError, optional
+from unitjax.core.files import read_json, refuse_pointer
+from unitjax.core.options import Activation, Count, SampleRate, known_options, options
 from unitjax.interop.fairseq import FairseqCheckpoint
 from unitjax.interop.inert import plain
 from unitjax.interop.names import AUDIO_ENCODERS
 from unitjax.interop.torch_file import TorchFile
 from unitjax.interop.weights import Weights, renamed
 from unitjax.models.wav2vec import Architecture
-from unitjax.options import Activation, Count, SampleRate, known_options, options
 
 _CONVOLUTIONS = "feature_extractor.conv_layers"
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")

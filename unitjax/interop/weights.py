@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from unitjax.errors import UserError
+from unitjax.core.errors import UserError
 
 
 class Weights:

@@ -10,12 +10,14 @@ from jax import Array
 
 from unitjax.backend.arrays import shifted
 from unitjax.backend.plain import Backend
-from unitjax.models.conformer_config import ModelConfig
-from unitjax.models.dropout import Noise, dropout, split
-from unitjax.models.layers import Attention, FeedForward, LayerCache, LayerSettings, Sight
-from unitjax.models.linear import Linear, masked, table
-from unitjax.models.norm import LayerNorm
-from unitjax.models.stack import Stack, StackSettings
+from unitjax.models.configs.conformer import ModelConfig
+from unitjax.models.layers.block import Parts
+from unitjax.models.layers.cache import LayerCache
+from unitjax.models.layers.context import BlockSettings, Context, States
+from unitjax.models.layers.dropout import DropoutRng, dropout, split
+from unitjax.models.layers.linear import Linear, masked, table
+from unitjax.models.layers.norm import LayerNorm
+from unitjax.models.layers.stack import Stack, StackSettings
 
 
 class ConvolutionBlock(nnx.Module):
@@ -31,47 +33,51 @@ class ConvolutionBlock(nnx.Module):
         return self.output(jax.nn.silu(self.norm(mixed)))
 
 
-class ConformerLayer(nnx.Module):
-    def __init__(self, settings: LayerSettings, kernel: int, rngs: nnx.Rngs):
+class ConformerBlock(nnx.Module):
+    """Attention and a convolution, between two feed-forward parts at half weight."""
+
+    def __init__(self, settings: BlockSettings, parts: Parts, kernel: int, rngs: nnx.Rngs):
         self.rate = settings.dropout
-        self.norms = nnx.List(LayerNorm(settings.width, settings.backend) for _ in range(5))
-        self.first, self.last = FeedForward(settings, rngs), FeedForward(settings, rngs)
-        self.attention = Attention(settings, rngs)
+        self.norms = nnx.List(parts.norm(settings.width, settings.backend) for _ in range(5))
+        self.first, self.last = parts.feed_forward(settings, rngs), parts.feed_forward(settings, rngs)
+        self.attention = parts.attention(settings, rngs, positions=parts.positions)
         self.convolution = ConvolutionBlock(settings.width, kernel, settings.backend, rngs)
 
-    def __call__(
-        self, x: Array, noise: Noise | None, cache: LayerCache, slots: None, sight: Sight
-    ) -> tuple[Array, LayerCache]:
-        norms, noises = iter(self.norms), iter(split(noise, 5))
-        x += dropout(0.5 * self.first(next(norms)(x), None), self.rate, next(noises))
+    def __call__(self, x: States, context: Context) -> tuple[States, LayerCache]:
+        norms, rngs = iter(self.norms), iter(split(context.rng, 5))
+        x += dropout(0.5 * self.first(next(norms)(x), Context()), self.rate, next(rngs))
         normed = next(norms)(x)
-        x += dropout(self.attention(normed, normed, next(noises), lengths=sight.lengths)[0], self.rate, next(noises))
-        x += dropout(self.convolution(next(norms)(x), sight.lengths), self.rate, next(noises))
-        x += dropout(0.5 * self.last(next(norms)(x), None), self.rate, next(noises))
-        return next(norms)(x), cache
+        x += dropout(self.attention(normed, normed, context._replace(rng=next(rngs)))[0], self.rate, next(rngs))
+        x += dropout(self.convolution(next(norms)(x), context.lengths), self.rate, next(rngs))
+        x += dropout(0.5 * self.last(next(norms)(x), Context()), self.rate, next(rngs))
+        return next(norms)(x), {}
 
 
 class CtcConformer(Stack):
     """Positions are repeated after the layers, each copy with its own output weights, which costs almost nothing."""
 
+    config: ModelConfig
+
     def __init__(self, config: ModelConfig, inputs: int, outputs: int, backend: Backend, rngs: nnx.Rngs):
         width = config.encoder_embed_dim
-        layer = LayerSettings(
+        layer = BlockSettings(
             width=width,
             heads=config.encoder_attention_heads,
             hidden=config.encoder_ffn_embed_dim,
             activation="swish",
             dropout=config.dropout,
             attention_dropout=config.attention_dropout,
-            activation_dropout=0.0,
             backend=backend,
         )
-        stack = StackSettings(width, config.encoder_layers, config.dropout, scale_input=True, positions="sinusoids")
-        super().__init__(stack, lambda _: ConformerLayer(layer, config.depthwise_conv_kernel_size, rngs), backend, rngs)
+        stack = StackSettings(config.encoder_layers, config.dropout, scale_input=True, positions="sinusoids")
+        super().__init__(config, stack, layer, rngs)
         self.embedding, self.outputs = table(inputs, width, rngs), outputs
         self.head = Linear(width, config.repeat * outputs, backend, rngs)
 
-    def __call__(self, tokens: Array, lengths: Array, noise: Noise | None = None) -> Array:
+    def build_block(self, index: int, block: BlockSettings, parts: Parts, rngs: nnx.Rngs) -> ConformerBlock:
+        return ConformerBlock(block, parts, self.config.depthwise_conv_kernel_size, rngs)
+
+    def __call__(self, tokens: Array, lengths: Array, rng: DropoutRng | None = None) -> Array:
         """Tokens [B, T] to logits [B, T * R, V]."""
-        states, _ = self.states(self.embedding[...][tokens[:, None]], noise, Sight(lengths))
+        states, _ = self.states(self.embedding[...][tokens[:, None]], Context(rng, lengths))
         return self.head(states[-1]).reshape(len(tokens), -1, self.outputs)

@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from flax import nnx
-from jax import Array, lax
+from jax import lax
+from jaxtyping import Array, Float, Int
 
 from unitjax.backend.plain import Backend
-from unitjax.models.cache import Slots
-from unitjax.models.dialogue_config import ModelConfig
-from unitjax.models.dropout import Noise
-from unitjax.models.layers import LayerCache, LayerSettings, TransformerLayer
-from unitjax.models.linear import Linear, table
-from unitjax.models.stack import Stack, StackSettings, position_setting
+from unitjax.models.configs.dialogue import ModelConfig
+from unitjax.models.layers.cache import LayerCache
+from unitjax.models.layers.context import BlockSettings, Context, States
+from unitjax.models.layers.linear import Linear, table
+from unitjax.models.layers.stack import Stack, StackSettings, position_setting
 
 
 class Sizes(NamedTuple):
@@ -29,17 +29,21 @@ class Sizes(NamedTuple):
 
 
 class Outputs(NamedTuple):
-    logits: Array  # [B, C, T, H, V]
-    durations: Array | None  # [B, C, T, H]
+    logits: Float[Array, "B C T H V"]
+    durations: Float[Array, "B C T H"] | None
 
 
 class DialogueTransformer(Stack):
+    """Calling it gives each frame's state, and `predict` turns states into the next unit and its duration."""
+
+    config: ModelConfig
+
     def __init__(self, config: ModelConfig, sizes: Sizes, backend: Backend, rngs: nnx.Rngs):
         width, inputs, outputs = config.decoder_embed_dim, config.input_width, config.output_width
-        self.config, self.sizes = config, sizes
+        self.sizes = sizes
         self.embedding = table(sizes.vocabulary, inputs, rngs)
         self.project_in = Linear(inputs, width, backend, rngs, bias=False) if inputs != width else None
-        settings = LayerSettings(
+        block = BlockSettings(
             width=width,
             heads=config.decoder_attention_heads,
             hidden=config.decoder_ffn_embed_dim,
@@ -50,7 +54,6 @@ class DialogueTransformer(Stack):
             backend=backend,
         )
         stack = StackSettings(
-            width=width,
             depth=config.decoder_layers,
             dropout=config.dropout,
             scale_input=not config.no_scale_embedding,
@@ -59,15 +62,10 @@ class DialogueTransformer(Stack):
             ),
             input_norm=config.layernorm_embedding,
             final_norm=not config.no_decoder_final_norm,
-            recompute=config.checkpoint_activations,
+            cross_blocks=config.cross_layers,
+            source_width=width,
         )
-        plain = config.decoder_layers - config.cross_layers
-        super().__init__(
-            stack,
-            lambda index: TransformerLayer(settings, rngs, source_width=None if index < plain else width),
-            backend,
-            rngs,
-        )
+        super().__init__(config, stack, block, rngs)
         self.project_out = Linear(width, outputs, backend, rngs, bias=False) if outputs != width else None
         untied = sizes.heads - config.share_decoder_input_output_embed
         self.unit_heads = table(untied * sizes.output_vocabulary, outputs, rngs) if untied else None
@@ -85,22 +83,20 @@ class DialogueTransformer(Stack):
 
     def __call__(
         self,
-        tokens: Array,
-        *,
-        noise: Noise | None = None,
-        positions: Array | None = None,
+        tokens: Int[Array, "B C T"],
+        context: Context = Context(),
         cache: list[LayerCache] | None = None,
-        slots: Slots | None = None,
+        *,
         depth: int | None = None,
-    ) -> tuple[Array, list[LayerCache]]:
-        """Tokens [B, C, T] at `positions` [B, T] to states [B, C, T, D] after `depth` layers, and the new cache."""
+    ) -> tuple[States, list[LayerCache]]:
+        """The states after `depth` blocks, by default all, and the new cache."""
         x = self.embedding[...][tokens]
         x = x if self.project_in is None else self.project_in(x)
-        states, cache = self.states(x, noise, positions=positions, cache=cache, slots=slots)
+        states, cache = self.states(x, context, cache)
         return states[-1 if depth is None else depth], cache
 
-    def predict(self, states: Array) -> Outputs:
-        x = self.finish(states)
+    def predict(self, states: States) -> Outputs:
+        x = self.apply_final_norm(states)
         x = x if self.project_out is None else self.project_out(x)
         tables = [self.embedding[...]] if self.config.share_decoder_input_output_embed else []
         tables += [] if self.unit_heads is None else [self.unit_heads[...]]

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from unitjax.models.configs.dialogue import LossConfig
 from unitjax.models.dialogue import Outputs
-from unitjax.models.dialogue_config import LossConfig
 from unitjax.models.losses import Stats
 
 _LOSSES = {"next": "next_nll", "edge": "edge_nll", "duration": "duration_mae"}
@@ -77,4 +77,6 @@ class DialogueLoss:
 
 
 def _target(metric: str) -> str:
-    return metric.partition("_")[0]
+    """The frames that a sum is over: those of the target that its name starts with, or else all that are scored."""
+    prefix = metric.partition("_")[0]
+    return prefix if prefix in _LOSSES else "next"

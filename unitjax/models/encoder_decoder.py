@@ -5,7 +5,6 @@ Axes: B rows, S source positions, T decoder steps, C tokens to a step, D width, 
 
 import dataclasses
 import itertools
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -15,18 +14,15 @@ from jax import Array
 
 from unitjax.backend.arrays import Taps
 from unitjax.backend.plain import Backend
-from unitjax.data.dictionary import EOS, PAD
-from unitjax.decode.rules import logit_divisor
-from unitjax.decode.state import Prediction
-from unitjax.models.cache import Slots
-from unitjax.models.dropout import Noise, split
-from unitjax.models.layers import LayerCache, LayerSettings, Sight, TransformerLayer
-from unitjax.models.linear import Convolution, Linear, table
-from unitjax.models.speaker import SpeakerMixer, Speakers
-from unitjax.models.stack import Stack, StackSettings, position_setting
-from unitjax.models.transformer_config import DecoderConfig, Side, SpeechModelConfig, TextModelConfig
-
-Batch = Mapping[str, Array]
+from unitjax.data.formats.dictionary import PAD
+from unitjax.models.configs.transformer import DecoderConfig, Side, SpeechModelConfig, TextModelConfig
+from unitjax.models.layers.cache import LayerCache
+from unitjax.models.layers.context import BlockSettings, Context
+from unitjax.models.layers.dropout import DropoutRng, split
+from unitjax.models.layers.linear import Convolution, Linear, table
+from unitjax.models.layers.speaker import SpeakerMixer, Speakers
+from unitjax.models.layers.stack import Stack, StackSettings, position_setting
+from unitjax.models.losses import Inputs
 
 
 class Encoded(NamedTuple):
@@ -35,8 +31,8 @@ class Encoded(NamedTuple):
     layers: list[Array]  # each layer's output, before the final norm
 
 
-def _layer(config: DecoderConfig, side: Side, backend: Backend) -> LayerSettings:
-    return LayerSettings(
+def _layer(config: DecoderConfig, side: Side, backend: Backend) -> BlockSettings:
+    return BlockSettings(
         width=getattr(config, f"{side}_embed_dim"),
         heads=getattr(config, f"{side}_attention_heads"),
         hidden=getattr(config, f"{side}_ffn_embed_dim"),
@@ -49,33 +45,34 @@ def _layer(config: DecoderConfig, side: Side, backend: Backend) -> LayerSettings
     )
 
 
-def _stack(config: DecoderConfig, side: Side, *, tokens: bool = True) -> StackSettings:
+def _stack(config: DecoderConfig, side: Side, *, tokens: bool = True, source_width: int | None = None) -> StackSettings:
     limit = getattr(config, "max_source_positions" if side == "encoder" else "max_target_positions")
     learned = getattr(config, f"{side}_learned_pos", False)
     return StackSettings(
-        width=getattr(config, f"{side}_embed_dim"),
         depth=getattr(config, f"{side}_layers"),
         dropout=config.dropout,
         scale_input=not config.no_scale_embedding,
         positions=position_setting(learned, tokens and config.no_token_positional_embeddings, limit),
         input_norm=tokens and config.layernorm_embedding,
         final_norm=getattr(config, f"{side}_normalize_before"),
+        cross_blocks=config.decoder_layers if source_width else 0,
+        source_width=source_width,
     )
 
 
 class TokenEncoder(Stack):
     def __init__(self, config: TextModelConfig, vocabulary: int, backend: Backend, rngs: nnx.Rngs):
         layer = _layer(config, "encoder", backend)
-        super().__init__(_stack(config, "encoder"), lambda _: TransformerLayer(layer, rngs), backend, rngs)
+        super().__init__(config, _stack(config, "encoder"), layer, rngs)
         self.embedding = None if config.share_all_embeddings else table(vocabulary, layer.width, rngs)
 
-    def __call__(self, batch: Batch, noise: Noise | None, target_embedding: Array) -> Encoded:
+    def __call__(self, batch: Inputs, rng: DropoutRng | None, target_embedding: Array) -> Encoded:
         """The source [B, S] is padded on the left. Attention kernels want the padding last."""
         source, lengths = batch["source"], batch["source_lengths"]
         tokens = jnp.take_along_axis(source, (jnp.arange(source.shape[1]) - lengths[:, None]) % source.shape[1], 1)
         embedding = target_embedding if self.embedding is None else self.embedding[...]
-        states, _ = self.states(embedding[tokens[:, None]], noise, Sight(lengths))
-        return Encoded(self.finish(states[-1]), lengths, states[1:])
+        states, _ = self.states(embedding[tokens[:, None]], Context(rng, lengths))
+        return Encoded(self.apply_final_norm(states[-1]), lengths, states[1:])
 
 
 class SpeechEncoder(Stack):
@@ -83,9 +80,7 @@ class SpeechEncoder(Stack):
         self, config: SpeechModelConfig, features: int, speakers: Speakers | None, backend: Backend, rngs: nnx.Rngs
     ):
         layer, kernels = _layer(config, "encoder", backend), config.conv_kernel_sizes
-        super().__init__(
-            _stack(config, "encoder", tokens=False), lambda _: TransformerLayer(layer, rngs), backend, rngs
-        )
+        super().__init__(config, _stack(config, "encoder", tokens=False), layer, rngs)
         widths = [features, *[config.conv_channels // 2] * (len(kernels) - 1), layer.width]
         self.subsampler = nnx.List(
             Convolution(inputs, 2 * outputs, Taps(kernel, stride=2), backend, rngs, gain=1 / 3)
@@ -93,13 +88,13 @@ class SpeechEncoder(Stack):
         )
         self.speaker = SpeakerMixer(layer.width, speakers, backend, rngs) if speakers else None
 
-    def __call__(self, batch: Batch, noise: Noise | None, target_embedding: Array) -> Encoded:
+    def __call__(self, batch: Inputs, rng: DropoutRng | None, target_embedding: Array) -> Encoded:
         """The source [B, S, feature] is padded on the right."""
         x, lengths = batch["source"][:, None], batch["source_lengths"]
         for convolution in self.subsampler:
             x, lengths = jax.nn.glu(convolution(x, lengths)), -(-lengths // 2)
-        states, _ = self.states(x, noise, Sight(lengths))
-        output = self.finish(states[-1])
+        states, _ = self.states(x, Context(rng, lengths))
+        output = self.apply_final_norm(states[-1])
         return Encoded(output if self.speaker is None else self.speaker(output, batch["speaker"]), lengths, states[1:])
 
 
@@ -114,9 +109,7 @@ class TokenDecoder(Stack):
         per_step: int = 1,
     ):
         layer, width = _layer(config, "decoder", backend), config.decoder_embed_dim
-        super().__init__(
-            _stack(config, "decoder"), lambda _: TransformerLayer(layer, rngs, source_width=source_width), backend, rngs
-        )
+        super().__init__(config, _stack(config, "decoder", source_width=source_width), layer, rngs)
         self.embedding = table(vocabulary, width, rngs)
         tied = config.share_decoder_input_output_embed or getattr(config, "share_all_embeddings", False)
         self.output_table = None if tied else table(vocabulary, width, rngs)
@@ -124,16 +117,16 @@ class TokenDecoder(Stack):
         self.fork = Linear(width, per_step * width, backend, rngs, gain=1.0, bias=False) if per_step > 1 else None
 
     def __call__(
-        self, tokens: Array, noise: Noise | None, sight: Sight, temperature: Any = None, **place: Any
+        self, tokens: Array, context: Context, cache: list[LayerCache] | None = None, temperature: Array | None = None
     ) -> tuple[Array, list[Array], list[LayerCache]]:
         """Tokens [B, C, T] to logits [B, C, T, V], the embeddings and each layer's output, and the new cache."""
         rows, per_step, steps = tokens.shape
         x = self.embedding[...][tokens]
         x = x if self.join is None else self.join(x.swapaxes(1, 2).reshape(rows, 1, steps, -1))
-        states, cache = self.states(x, noise, sight, **place)
-        x = self.finish(states[-1])
+        states, cache = self.states(x, context, cache)
+        x = self.apply_final_norm(states[-1])
         x = x if self.fork is None else self.fork(x).reshape(rows, steps, per_step, -1).swapaxes(1, 2)
-        x = x if temperature is None else x / temperature  # far smaller than the logits
+        x = x if temperature is None else x / temperature[:, None, None]  # far smaller than the logits
         weights = self.embedding if self.output_table is None else self.output_table
         return self.backend.linear(x.astype(self.backend.dtype), weights[...]), states, cache
 
@@ -154,7 +147,7 @@ class EncoderDecoder(nnx.Module):
         self, encoder: TokenEncoder | SpeechEncoder, decoder: TokenDecoder, heads: tuple[Head, ...], rngs: nnx.Rngs
     ):
         def build(head: Head) -> nnx.Module:
-            width = (decoder if head.on_decoder else encoder).settings.width
+            width = (decoder if head.on_decoder else encoder).width
             if head.decoder is None:
                 return Linear(width, head.vocabulary, decoder.backend, rngs)
             return TokenDecoder(head.decoder, head.vocabulary, width, decoder.backend, rngs)
@@ -162,16 +155,18 @@ class EncoderDecoder(nnx.Module):
         self.encoder, self.decoder, self.heads = encoder, decoder, heads
         self.auxiliary: nnx.List[Any] = nnx.List(map(build, heads))
 
-    def encode(self, batch: Batch, noise: Noise | None = None) -> Encoded:
-        return self.encoder(batch, noise, self.decoder.embedding[...])
+    def encode(self, batch: Inputs, rng: DropoutRng | None = None) -> Encoded:
+        return self.encoder(batch, rng, self.decoder.embedding[...])
 
-    def __call__(self, batch: Batch, noise: Noise | None = None) -> tuple[Array, dict[str, tuple[Array, Array]]]:
+    def __call__(self, batch: Inputs, rng: DropoutRng | None = None) -> tuple[Array, dict[str, tuple[Array, Array]]]:
         """Logits [B, C, T, V]; and for each head whose targets are there, its logits and the lengths that it read."""
-        encoder_noise, decoder_noise, *noises = split(noise, 2 + len(self.heads))
-        encoded = self.encode(batch, encoder_noise)
-        logits, states, _ = self.decoder(batch["previous"], decoder_noise, Sight(None, encoded.output, encoded.lengths))
+        encoder_rng, decoder_rng, *rngs = split(rng, 2 + len(self.heads))
+        encoded = self.encode(batch, encoder_rng)
+        logits, states, _ = self.decoder(
+            batch["previous"], Context(decoder_rng, memory=encoded.output, memory_lengths=encoded.lengths)
+        )
         auxiliary = {}
-        for head, module, own_noise in zip(self.heads, self.auxiliary, noises, strict=True):
+        for head, module, own_rng in zip(self.heads, self.auxiliary, rngs, strict=True):
             if f"{head.name}.target" not in batch:
                 continue
             x = (states if head.on_decoder else encoded.layers)[head.layer]
@@ -180,31 +175,5 @@ class EncoderDecoder(nnx.Module):
                 auxiliary[head.name] = module(x), lengths
             else:
                 previous = batch[f"{head.name}.previous"]
-                auxiliary[head.name] = module(previous, own_noise, Sight(None, x, lengths))[0], lengths
+                auxiliary[head.name] = module(previous, Context(own_rng, memory=x, memory_lengths=lengths))[0], lengths
         return logits, auxiliary
-
-
-class Stepper:
-    """A model that has read its sources, as the decoding loops see it.
-
-    A row's "start" and "end" in the batch, such as language tags, stand in for the end-of-sentence symbol.
-    """
-
-    def __init__(self, model: EncoderDecoder, batch: Batch, temperature: Array):
-        self._decoder, self._encoded = model.decoder, model.encode(batch)
-        self._start, self._end, self._temperature = batch.get("start"), batch.get("end"), logit_divisor(temperature)
-
-    def empty_cache(self, slots: int) -> list[LayerCache]:
-        return self._decoder.empty_cache(len(self._encoded.lengths), 1, slots, self._encoded.output)
-
-    def step(self, tokens: Array, positions: Array, cache: Any, write: Array, visible: Array) -> tuple[Prediction, Any]:
-        if self._start is not None:
-            tokens = jnp.where(positions[:, None] == 0, self._start[:, None, None], tokens)
-        sight = Sight(memory_lengths=self._encoded.lengths)
-        logits, _, cache = self._decoder(
-            tokens, None, sight, self._temperature, positions=positions, cache=cache, slots=Slots(write, visible)
-        )
-        log_probs = jax.nn.log_softmax(logits)
-        if self._end is not None:
-            log_probs = log_probs.at[..., EOS].set(log_probs[jnp.arange(len(tokens)), :, :, self._end])
-        return Prediction(log_probs, None), cache

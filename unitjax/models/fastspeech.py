@@ -15,13 +15,14 @@ from jax import Array
 
 from unitjax.backend.arrays import Taps
 from unitjax.backend.plain import Backend
-from unitjax.models.dropout import Noise, dropout, split
-from unitjax.models.fastspeech_config import ModelConfig
-from unitjax.models.layers import LayerSettings, Sight, TransformerLayer
-from unitjax.models.linear import Convolution, Linear, table
-from unitjax.models.norm import LayerNorm
-from unitjax.models.speaker import SpeakerMixer, Speakers
-from unitjax.models.stack import Stack, StackSettings, sinusoids
+from unitjax.models.configs.fastspeech import ModelConfig
+from unitjax.models.layers.context import BlockSettings, Context
+from unitjax.models.layers.dropout import DropoutRng, dropout, split
+from unitjax.models.layers.linear import Convolution, Linear, table
+from unitjax.models.layers.norm import LayerNorm
+from unitjax.models.layers.positions import sinusoids
+from unitjax.models.layers.speaker import SpeakerMixer, Speakers
+from unitjax.models.layers.stack import Stack, StackSettings
 
 
 class Sizes(NamedTuple):
@@ -42,9 +43,9 @@ class Predictor(nnx.Module):
         self.norms = nnx.List(LayerNorm(width, backend) for _ in self.convolutions)
         self.output = Linear(width, 1, dataclasses.replace(backend, dtype=jnp.float32), rngs)  # durations need float32
 
-    def __call__(self, x: Array, lengths: Array, noise: Noise | None) -> Array:
-        for convolution, norm, own_noise in zip(self.convolutions, self.norms, split(noise, 2), strict=True):
-            x = dropout(norm(jax.nn.relu(convolution(x, lengths))), self.rate, own_noise)
+    def __call__(self, x: Array, lengths: Array, rng: DropoutRng | None) -> Array:
+        for convolution, norm, own_rng in zip(self.convolutions, self.norms, split(rng, 2), strict=True):
+            x = dropout(norm(jax.nn.relu(convolution(x, lengths))), self.rate, own_rng)
         return self.output(x)[:, 0, :, 0]
 
 
@@ -62,27 +63,25 @@ class Contour(Predictor):
 
 class Blocks(Stack):
     def __init__(self, config: ModelConfig, depth: int, heads: int, rate: float, backend: Backend, rngs: nnx.Rngs):
-        layer = LayerSettings(
+        layer = BlockSettings(
             width=config.encoder_embed_dim,
             heads=heads,
             hidden=config.fft_hidden_dim,
             activation="relu",
             dropout=config.dropout,
             attention_dropout=config.attention_dropout,
-            activation_dropout=0.0,
             backend=backend,
             norm_first=False,
             kernel=config.fft_kernel_size,
             drop_attention_output=False,
         )
-        super().__init__(
-            StackSettings(layer.width, depth, rate), lambda _: TransformerLayer(layer, rngs), backend, rngs
-        )
-        self.position_scale = nnx.Param(jnp.ones(1))
+        super().__init__(config, StackSettings(depth, rate), layer, rngs)
+        self.position_scale = None if config.rotary_positions else nnx.Param(jnp.ones(1))
 
-    def __call__(self, x: Array, lengths: Array, noise: Noise | None) -> Array:
-        x += self.position_scale[...] * sinusoids(jnp.arange(x.shape[2]), x.shape[3])
-        return self.states(x, noise, Sight(lengths))[0][-1]
+    def __call__(self, x: Array, lengths: Array, rng: DropoutRng | None) -> Array:
+        if self.position_scale is not None:
+            x += self.position_scale[...] * sinusoids(jnp.arange(x.shape[2]), x.shape[3])
+        return self.states(x, Context(rng, lengths))[0][-1]
 
 
 class FastSpeech(nnx.Module):
@@ -99,24 +98,24 @@ class FastSpeech(nnx.Module):
         self.output = Linear(width, sizes.outputs, backend, rngs)
 
     def encode(
-        self, batch: Mapping[str, Array], noise: Noise | None = None, factors: Mapping[str, Array] | None = None
+        self, batch: Mapping[str, Array], rng: DropoutRng | None = None, factors: Mapping[str, Array] | None = None
     ) -> tuple[Array, dict[str, Array]]:
         """States [B, 1, P, D], and the predictions [B, P]: log(1 + duration), pitch and energy.
 
         The batch's own pitch and energy take the place of the predicted ones.
         """
-        lengths, noises = batch["source_lengths"], iter(split(noise, 4))
-        x = self.encoder(self.embedding[...][batch["source"][:, None]], lengths, next(noises))
+        lengths, rngs = batch["source_lengths"], iter(split(rng, 4))
+        x = self.encoder(self.embedding[...][batch["source"][:, None]], lengths, next(rngs))
         x = x if self.speaker is None else self.speaker(x, batch["speaker"])
-        predicted = {"duration": self.duration(x, lengths, next(noises))}
+        predicted = {"duration": self.duration(x, lengths, next(rngs))}
         for name in self.names:
-            predicted[name] = self.contours[name](x, lengths, next(noises))
+            predicted[name] = self.contours[name](x, lengths, next(rngs))
             x += self.contours[name].embed(batch.get(name, predicted[name]) * (factors[name] if factors else 1))
         return x, predicted
 
-    def decode(self, x: Array, lengths: Array, noise: Noise | None = None) -> Array:
+    def decode(self, x: Array, lengths: Array, rng: DropoutRng | None = None) -> Array:
         """States [B, 1, T, D] to logits [B, T, V]."""
-        return self.output(self.decoder(x, lengths, noise))[:, 0]
+        return self.output(self.decoder(x, lengths, rng))[:, 0]
 
 
 def regulate(x: Array, durations: Array, frames: int) -> Array:

@@ -14,7 +14,7 @@ from jax import Array
 from unitjax.backend.arrays import Taps
 from unitjax.backend.plain import Backend
 from unitjax.models.fastspeech import Predictor
-from unitjax.models.linear import Convolution, table
+from unitjax.models.layers.linear import Convolution, table
 
 _SLOPE, _LAST_SLOPE, _OUTER_KERNEL = 0.1, 0.01, 7
 

@@ -1,6 +1,7 @@
 """Label-smoothed cross-entropy and CTC."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -8,38 +9,42 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from unitjax.models.linear import within
+from unitjax.models.layers.linear import within
 
-Stats = dict[str, Any]  # sums or counts, by name
+Inputs = Mapping[str, Array]  # a batch on the devices: arrays [row, ...] by name
+Stats = dict[str, Any]  # sums or counts by name, possibly in groups
+Metrics = dict[str, Any]  # plain numbers by name, possibly in groups
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def cross_entropy(logits: Array, target: Array, smoothing: float) -> tuple[Array, Array, Array]:
-    """For each position the loss, the NLL, and 1 if the target scores highest. Only the loss has a gradient.
+    """For each position the label-smoothed loss, the NLL, and 1 if the target scores highest.
 
-    The target gets 1 - smoothing, and the other entries share the rest.
+    The target gets 1 - smoothing, and the other entries share the rest. Only the loss has a derivative.
     """
-    return _forward(logits, target, smoothing)[0]
+    return _cross_entropy(logits, target, smoothing)[0]
 
 
-def _forward(logits: Array, target: Array, smoothing: float) -> tuple[tuple[Array, Array, Array], tuple[Array, ...]]:
+def _cross_entropy(logits: Array, target: Array, smoothing: float) -> tuple[tuple[Array, Array, Array], Array]:
+    """Also gives the logarithm of the softmax's denominator."""
     size, peak = logits.shape[-1], logits.max(-1)
     normalizer = peak + jnp.log(jnp.exp(logits - peak[..., None]).sum(-1))
     own = jnp.take_along_axis(logits, target[..., None], -1, mode="clip")[..., 0]
     nll, share = normalizer - own, smoothing / (size - 1)
     loss = (1 - smoothing - share) * nll + share * (size * normalizer - logits.sum(-1)) if smoothing else nll
-    return (loss, nll, jnp.float32(own >= peak)), (logits, target, normalizer)
+    return (loss, nll, jnp.float32(own >= peak)), normalizer
 
 
-def _backward(smoothing: float, saved: tuple[Array, ...], gradients: tuple[Array, ...]) -> tuple[Array, None]:
+@cross_entropy.defjvp
+def _cross_entropy_tangent(
+    smoothing: float, primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
     """One pass over the logits, where JAX's own derivative takes several."""
-    logits, target, normalizer = saved
-    size = logits.shape[-1]
+    (logits, target), size = primals, primals[0].shape[-1]
+    results, normalizer = _cross_entropy(logits, target, smoothing)
     wanted = jnp.where(jnp.arange(size) == target[..., None], 1 - smoothing, smoothing / (size - 1))
-    return (jnp.exp(logits - normalizer[..., None]) - wanted) * gradients[0][..., None], None
-
-
-cross_entropy.defvjp(_forward, _backward)
+    d_loss = ((jnp.exp(logits - normalizer[..., None]) - wanted) * tangents[0]).sum(-1)
+    return results, (d_loss, jnp.zeros(d_loss.shape), jnp.zeros(d_loss.shape))
 
 
 def ctc(logits: Array, frames: Array, labels: Array, lengths: Array, blank: int) -> tuple[Array, Array]:

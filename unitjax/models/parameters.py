@@ -6,8 +6,8 @@ from typing import Any, Generic, TypeVar
 import jax
 from flax import nnx
 
-from unitjax.errors import UserError
-from unitjax.models.linear import Linear
+from unitjax.core.errors import UserError
+from unitjax.models.layers.linear import Linear
 
 Model = TypeVar("Model", bound=nnx.Module)
 Params = dict[str, Any]
@@ -18,7 +18,7 @@ def parameters(model: nnx.Module) -> Params:
     return {".".join(map(str, path)): variable.get_value() for path, variable in leaves}
 
 
-class Blueprint(Generic[Model]):
+class AbstractModel(Generic[Model]):
     """A model's structure and the shapes of its parameters, with no memory behind them."""
 
     def __init__(self, build: Callable[[nnx.Rngs], Model]):

@@ -6,10 +6,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from unitjax.data.dictionary import BOS, PAD
-from unitjax.data.multitask import AuxiliaryTask
+from unitjax.data.formats.dictionary import BOS, PAD
+from unitjax.data.formats.multitask import AuxiliaryTask
+from unitjax.models.configs.transformer import LossConfig
 from unitjax.models.losses import Stats, cross_entropy, ctc, ctc_errors
-from unitjax.models.transformer_config import LossConfig
 
 _MAIN = ""  # no task has this name
 

@@ -14,11 +14,13 @@ from jax import Array, lax
 
 from unitjax.backend.arrays import Taps, product
 from unitjax.backend.plain import NORM_EPSILON, Backend
-from unitjax.models.layers import LayerSettings, Sight, TransformerLayer, gelu
-from unitjax.models.linear import Convolution, Linear, masked, within
-from unitjax.models.norm import LayerNorm
-from unitjax.models.stack import Stack, StackSettings
-from unitjax.options import Activation
+from unitjax.core.options import Activation
+from unitjax.models.configs.block import BlockConfig
+from unitjax.models.layers.context import BlockSettings, Context
+from unitjax.models.layers.feed_forward import gelu
+from unitjax.models.layers.linear import Convolution, Linear, masked, within
+from unitjax.models.layers.norm import LayerNorm
+from unitjax.models.layers.stack import Stack, StackSettings
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,11 +102,10 @@ class FeatureExtractor(nnx.Module):
 
 class Wav2Vec(Stack):
     def __init__(self, shape: Architecture, backend: Backend, rngs: nnx.Rngs):
-        layer = LayerSettings(
-            shape.width, shape.heads, shape.hidden, shape.activation, 0.0, 0.0, 0.0, backend, shape.norm_first
+        block = BlockSettings(
+            backend, shape.width, shape.heads, shape.hidden, shape.activation, norm_first=shape.norm_first
         )
-        stack = StackSettings(shape.width, shape.depth, input_norm=not shape.norm_first)
-        super().__init__(stack, lambda _: TransformerLayer(layer, rngs), backend, rngs)
+        super().__init__(BlockConfig(), StackSettings(shape.depth, input_norm=not shape.norm_first), block, rngs)
         self.shape, features = shape, shape.convolutions[-1][0]
         self.extractor = FeatureExtractor(shape, backend, rngs)
         self.feature_norm = LayerNorm(features, backend) if shape.feature_norm else None
@@ -119,7 +120,7 @@ class Wav2Vec(Stack):
             samples *= lax.rsqrt((samples**2).sum(1, keepdims=True) / counts + epsilon)
         x, frames = self.extractor(samples, lengths), jnp.maximum(self.shape.frames(lengths), 0)
         x = masked(self.projection(x if self.feature_norm is None else self.feature_norm(x)), frames)
-        return self.states(x + gelu(self._positions(x)), sight=Sight(frames))[0][-1][:, 0]
+        return self.states(x + gelu(self._positions(x)), Context(lengths=frames))[0][-1][:, 0]
 
     def _positions(self, x: Array) -> Array:
         """A long convolution, within groups of features."""

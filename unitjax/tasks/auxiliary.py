@@ -6,17 +6,17 @@ from pathlib import Path
 
 import numpy as np
 
-from unitjax.data.dictionary import EOS, Dictionary
-from unitjax.data.lines import Lines
-from unitjax.data.manifest import Manifest, split_path
-from unitjax.data.multitask import AuxiliaryTask, Multitask
+from unitjax.core.errors import UserError
+from unitjax.data.formats.dictionary import EOS, Dictionary
+from unitjax.data.formats.lines import Lines
+from unitjax.data.formats.manifest import Manifest, split_path
+from unitjax.data.formats.multitask import AuxiliaryTask, Multitask
+from unitjax.data.formats.speech_config import without_folders
+from unitjax.data.formats.tokenizers import Tokenizer, embedded_model
 from unitjax.data.speech import DataConfig
-from unitjax.data.speech_config import without_folders
-from unitjax.data.tokenizers import Tokenizer, embedded_model
-from unitjax.errors import UserError
 from unitjax.interop.fairseq import FairseqCheckpoint
+from unitjax.models.configs.transformer import DecoderConfig, TransformerConfig
 from unitjax.models.encoder_decoder import Head
-from unitjax.models.transformer_config import DecoderConfig, TransformerConfig
 from unitjax.tasks.base import Assets, parse_dictionaries
 
 log = logging.getLogger(__name__)

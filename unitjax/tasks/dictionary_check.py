@@ -5,15 +5,14 @@ import logging
 import math
 import re
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from unitjax.data.corpus import Corpus
-from unitjax.data.pipeline import Source
-from unitjax.data.plan import Batch, BatchPlan
-from unitjax.errors import UserError
-from unitjax.sharding import device_mesh, place
+from unitjax.backend.sharding import device_mesh, place
+from unitjax.core.errors import UserError
+from unitjax.data.batching.pipeline import Source
+from unitjax.data.batching.plan import Batch, BatchPlan
+from unitjax.tasks.base import Task
 from unitjax.training.checkpoints import Checkpoint
 from unitjax.training.step import Evaluator
 
@@ -29,7 +28,7 @@ def warn_if_guessing(origin: str, nll: float, symbols: int) -> None:
         log.warning("%s does worse than guessing. If it is trained, the dictionaries are not its own.", origin)
 
 
-def check_dictionaries(task: Any, checkpoint: Checkpoint, folder: Path) -> None:
+def check_dictionaries(task: Task, checkpoint: Checkpoint, folder: Path) -> None:
     """Scores a few batches of the first split in `folder` that can be read, if there is one."""
     stems = {re.split(r"\.(?=\D)", path.name)[0] for path in folder.glob("*")}
     problems = []
@@ -44,21 +43,12 @@ def check_dictionaries(task: Any, checkpoint: Checkpoint, folder: Path) -> None:
     log.warning("The dictionaries' order is not checked. %s", problems[0] if problems else f"{folder} has no data.")
 
 
-def _score(task: Any, checkpoint: Checkpoint, folder: Path, split: str) -> tuple[float, int]:
+def _score(task: Task, checkpoint: Checkpoint, folder: Path, split: str) -> tuple[float, int]:
     """The NLL, and the number of symbols that the model chooses among."""
     data = dataclasses.replace(task.config.data, path=str(folder), skip_invalid_size_inputs_valid_test=True)
-    is_dialogue = task.config.task == "dialogue"
-    if is_dialogue:
-        frames = Corpus(data.open(folder, split, task.channels), task.dictionaries, "the model's dictionary")
-        blocks = data.blocks(frames, split, task.config.train.seed, 0, task.context)
-        source = task.source(blocks, frames.name, max(task.context, 1024), task.context, skip=True)
-    else:
-        source = task.source(data, split, training=False)
+    source = task.source(data, split, training=False)
     mesh, sample = device_mesh(), Source(source.examples, _Sample(source.plan))  # type: ignore[arg-type]
-    metrics = Evaluator(task, mesh)(place(checkpoint.params, mesh), sample)
-    if is_dialogue:  # a model trained on edges alone may well score the other frames badly
-        return min(metrics["next_nll"], metrics.get("edge_nll", math.inf)), task.predicted
-    return metrics["nll"], task.assets.get("outputs") or len(task.dictionaries["target"])
+    return task.nll_and_symbols(Evaluator(task, mesh)(place(checkpoint.params, mesh), sample))
 
 
 class _Sample:

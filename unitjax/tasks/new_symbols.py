@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from unitjax.data.dictionary import UNK, Dictionary
+from unitjax.data.formats.dictionary import UNK, Dictionary
 from unitjax.models.parameters import Params
 
 log = logging.getLogger(__name__)

@@ -1,149 +1,76 @@
-"""The tasks, and the way from a path to a trained model of any of them."""
+"""The tasks by name: those that are built in, and those that users register."""
 
 import importlib
-import logging
-import os
-from collections.abc import Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+import importlib.metadata
+import pkgutil
+from typing import TYPE_CHECKING, NamedTuple
 
-from unitjax import runtime
-from unitjax.data.pairs import Pair
-from unitjax.errors import UserError
-from unitjax.files import PathLike
-from unitjax.interop.fairseq import FairseqCheckpoint, Languages
-from unitjax.models.numerics import Numerics
-from unitjax.options import Kernel, Precision
-from unitjax.tasks.dictionary_check import check_dictionaries
-from unitjax.training import checkpoints
+from unitjax.core.errors import UserError
+from unitjax.tasks.config import TaskConfig
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # these import JAX
     from unitjax.tasks.base import Task
-    from unitjax.training.loop import Outcome
+    from unitjax.tasks.trained_model import TrainedModel
 
-log = logging.getLogger(__name__)
+DEFAULT = "dialogue"
+ENTRY_POINTS = "unitjax.tasks"
 
-
-# Each is in NAME/task.py, which is imported when it is needed.
-_CLASSES = {
-    "dialogue": "Dialogue",
-    "translation": "Translation",
-    "speech_to_text": "SpeechToText",
-    "speech_to_unit": "SpeechToUnit",
-    "g2p": "GraphemeToPhoneme",
-    "text_to_unit": "TextToUnit",
+# Each task's class and its model's, which are imported when they are needed.
+BUILT_IN = {
+    "dialogue": ("dialogue.task:Dialogue", "dialogue.model:DialogueModel"),
+    "translation": ("translation.task:Translation", "translation.model:TranslationModel"),
+    "speech_to_text": ("speech_to_text.task:SpeechToText", "speech_model:SpeechModel"),
+    "speech_to_unit": ("speech_to_unit.task:SpeechToUnit", "speech_model:SpeechModel"),
+    "g2p": ("g2p.task:GraphemeToPhoneme", "g2p.model:PhonemeModel"),
+    "text_to_unit": ("text_to_unit.task:TextToUnit", "text_to_unit.model:UnitModel"),
 }
 
 
-def find(name: str) -> type["Task"]:
-    if name not in _CLASSES:
-        raise UserError(f"This release has no task {name!r}. It has {', '.join(_CLASSES)}.")
-    return getattr(importlib.import_module(f"unitjax.tasks.{name}.task"), _CLASSES[name])
+class Registration(NamedTuple):
+    """A task, and the class that `load` returns for its checkpoints."""
+
+    task: type["Task"]
+    model: type["TrainedModel"]
 
 
-def read_checkpoint(
-    path: PathLike, data: PathLike | None = None, languages: Languages = (None, None)
-) -> checkpoints.Checkpoint:
-    """A run's best checkpoint, one checkpoint, or a fairseq file whose dictionaries are beside it or in `data`.
+_registered: dict[str, Registration] = {}
 
-    `languages` settle the direction of a fairseq translation model that records none.
+
+def register(task: type["Task"], model: type["TrainedModel"]) -> None:
+    """Makes `fit`, `load` and the commands know a task, under the name in its `Config.task`.
+
+    `model` is what `load` returns for its checkpoints. Running the same file or notebook cell again replaces the task.
     """
-    local = Path(path).expanduser()
-    if not local.is_file():
-        return checkpoints.read(checkpoints.locate(path))
-    checkpoint = FairseqCheckpoint(local, languages)
-    return find(checkpoint.task()).from_fairseq(checkpoint, Path(data).expanduser() if data else None)
+    name = getattr(task.Config, "task", None)
+    if name is None or name in BUILT_IN:
+        raise UserError(
+            f'{task.__name__} needs a name of its own, for its checkpoints: set task = "..." in its Config.'
+        )
+    if name in _registered and (other := _registered[name].task.__name__) != task.__name__:
+        raise UserError(f"The name {name!r} is taken by the task {other}.")
+    _registered[name] = Registration(task, model)
 
 
-def load(
-    checkpoint: PathLike | Sequence[PathLike],
-    data: PathLike | None = None,
-    *,
-    source_lang: str | None = None,
-    target_lang: str | None = None,
-    precision: Precision = "auto",
-    attention_kernel: Kernel = "auto",
-) -> Any:
-    """Loads a run's best checkpoint, one checkpoint or a fairseq `.pt` file, or a list of them as an ensemble.
-
-    `data` is the folder of a `.pt` file's dictionaries and YAML files, if they are not beside it. `source_lang` and
-    `target_lang` are the direction of a translation model whose `.pt` file does not record it.
-    """
-    paths = [checkpoint] if isinstance(checkpoint, str | os.PathLike) else list(checkpoint)
-    model = load_model(paths, data, (source_lang, target_lang), precision, attention_kernel)
-    _refuse_languages(model.config.task, (source_lang, target_lang))
-    return model
+def names() -> list[str]:
+    installed = importlib.metadata.entry_points(group=ENTRY_POINTS).names
+    return [*BUILT_IN, *sorted({*_registered, *installed})]
 
 
-def load_model(
-    paths: Sequence[PathLike], data: PathLike | None, languages: Languages, precision: Precision, kernel: Kernel
-) -> Any:
-    """`load` for the commands, which learn only from the model whether `languages` are meant as its direction."""
-    if not paths:
-        raise UserError("Name at least one checkpoint.")
-    _note_unused(data, paths)
-    runtime.use_compile_cache()
-    numerics = runtime.choose_numerics(precision, kernel)
-    members = [read_checkpoint(path, data, languages) for path in paths]
-    names = sorted({member.manifest["task"] for member in members})
-    if len(names) > 1:
-        raise UserError(f"An ensemble cannot mix the tasks {' and '.join(names)}.")
-    _check_direction(members[0], languages)
-    return find(names[0]).load(members, numerics)
+def find(name: str) -> Registration:
+    """A built-in or registered task, or one that an installed package announces by an entry point."""
+    if name in BUILT_IN:
+        return Registration(*(pkgutil.resolve_name(f"unitjax.tasks.{path}") for path in BUILT_IN[name]))
+    if name not in _registered:
+        for entry in importlib.metadata.entry_points(group=ENTRY_POINTS, name=name):
+            entry.load()
+    if name not in _registered:
+        raise UserError(
+            f"There is no task {name!r}, only {', '.join(names())}. If it is your own, import the file that calls "
+            "unitjax.register for it, or give a command that file with --config."
+        )
+    return _registered[name]
 
 
-def fit(config: Any, workdir: PathLike) -> "Outcome":
-    """Trains in `workdir`, going on from its latest checkpoint if it has one."""
-    runtime.use_compile_cache()
-    return find(config.task).train(config, workdir)
-
-
-def export(
-    checkpoint: PathLike,
-    output: PathLike,
-    *,
-    data: PathLike | None = None,
-    average: int | None = None,
-    languages: Languages = (None, None),
-) -> None:
-    """Writes a model's weights, or the mean of a run's last `average` checkpoints, as a checkpoint of its own."""
-    _note_unused(data, [checkpoint])
-    if average:
-        steps = checkpoints.saved_steps(checkpoints.locate(checkpoint) / checkpoints.FOLDER)
-        if steps:  # an older one is there only as the best
-            steps = steps[-checkpoints.read_manifest(steps[-1])["config"]["train"]["keep_interval_updates"] :]
-        if len(steps) < average:
-            raise UserError(
-                f"{checkpoint} keeps {len(steps)} recent checkpoint(s), too few to average {average}. "
-                "train.keep_interval_updates says how many a run keeps."
-            )
-        log.info("Averaging steps %s", ", ".join(step.name for step in steps[-average:]))
-        model = checkpoints.average(steps[-average:])
-    else:
-        model = read_checkpoint(checkpoint, data, languages)
-    task = find(model.manifest["task"])
-    _refuse_languages(model.manifest["task"], languages)
-    _check_direction(model, languages)
-    if (file := Path(checkpoint).expanduser()).is_file():  # once it is converted, nobody would suspect them
-        check_dictionaries(task.restore(model, Numerics()), model, Path(data or file.parent).expanduser())
-    checkpoints.write(checkpoints.locate(output), task.for_sharing(model))
-
-
-def _check_direction(checkpoint: checkpoints.Checkpoint, languages: Languages) -> None:
-    if checkpoint.manifest["task"] == "translation":
-        pair = Pair(*checkpoint.manifest["assets"]["languages"])
-        if not pair.agrees_with(*languages):
-            raise UserError(
-                f"{checkpoint.origin} records that it translates {pair.source} to {pair.target}. "
-                "Leave out source_lang and target_lang."
-            )
-
-
-def _refuse_languages(task: str, languages: Languages) -> None:
-    if any(languages) and task != "translation":
-        raise UserError(f"source_lang and target_lang are a translation model's direction, and this is a {task} model.")
-
-
-def _note_unused(data: PathLike | None, paths: Sequence[PathLike]) -> None:
-    if data and all(Path(path).expanduser().is_dir() or checkpoints.is_remote(path) for path in paths):
-        log.warning("data has no effect: %s holds its own dictionaries.", paths[0])
+def config_type(name: str) -> type[TaskConfig]:
+    """A task's `Config`. For a built-in task this imports no JAX."""
+    return importlib.import_module(f"unitjax.tasks.{name}").Config if name in BUILT_IN else find(name).task.Config

@@ -1,38 +1,35 @@
 """What speech to text and speech to units share."""
 
 import abc
-import dataclasses
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 from flax import nnx
 
-from unitjax.command_options import SpeechGeneration
+from unitjax.core.errors import UserError
 from unitjax.data import speech
-from unitjax.data.dictionary import BOS, EOS, Dictionary
+from unitjax.data.batching.plan import Order
+from unitjax.data.batching.sequences import SequenceSplit
+from unitjax.data.formats.dictionary import BOS, EOS, Dictionary
+from unitjax.data.formats.lines import Lines
+from unitjax.data.formats.manifest import Manifest, table_text
+from unitjax.data.formats.multitask import Multitask
+from unitjax.data.formats.speech_config import SpeechConfig
+from unitjax.data.formats.tokenizers import Tokenizer, embedded_model, tokenizer_differs
+from unitjax.data.formats.units import Units
+from unitjax.data.formats.yaml_file import beside
 from unitjax.data.frontend import Frontend, read_statistics
-from unitjax.data.lines import Lines
-from unitjax.data.manifest import Manifest, table_text
-from unitjax.data.multitask import Multitask
-from unitjax.data.plan import Order
-from unitjax.data.sequences import Split
-from unitjax.data.speech_config import SpeechConfig
-from unitjax.data.tokenizers import Tokenizer, embedded_model, tokenizer_differs
-from unitjax.data.units import Units
-from unitjax.data.yaml_file import beside
-from unitjax.errors import UserError
-from unitjax.files import json_line
 from unitjax.interop import transformer
 from unitjax.interop.fairseq import FairseqCheckpoint
 from unitjax.models.encoder_decoder import EncoderDecoder, SpeechEncoder, TokenDecoder
-from unitjax.models.speaker import Speakers
+from unitjax.models.layers.speaker import Speakers
 from unitjax.tasks import auxiliary
-from unitjax.tasks.base import Assets, as_list, dictionary_assets, manifest, parse_dictionaries
+from unitjax.tasks.base import Assets, dictionary_assets, manifest, parse_dictionaries
 from unitjax.tasks.new_symbols import lacking, reindexed
-from unitjax.tasks.sequence import SequenceModel, SequenceTask, numbered
+from unitjax.tasks.sequence import SequenceTask
 from unitjax.training.checkpoints import Checkpoint
 
 log = logging.getLogger(__name__)
@@ -44,32 +41,9 @@ _INPUT_KEYS = ("sample_rate", "use_sample_rate", "input_feat_per_channel", "inpu
 _OWN_RATE = "own_rate"  # the asset of a fairseq model whose rate nothing states, and of those fine-tuned from it
 
 
-class SpeechModel(SequenceModel):
-    """An input is a path, features [frame, feature], a waveform, or a dict of "audio" and other manifest columns."""
-
-    task: "SpeechTask"
-
-    def output_lines(self, path: Path, options: SpeechGeneration) -> Iterator[str]:
-        single = path.suffix.lower() not in (".tsv", ".txt", ".csv", "")
-        table = Manifest.of([{"id": path.stem, "audio": path}], "audio") if single else Manifest.read(path)
-        results = self._run(self._in_language(table, options.target_lang), options, options.read_prefixes(len(table)))
-        identity = self.units.record_entry() if self.task.writes_units else {}
-        for name, hypotheses in zip(table.columns["id"], results, strict=True):
-            for fields in numbered(hypotheses, options, self.task.output_key):
-                yield json_line({"id": name} | fields | identity)
-
-    def _sources(self, inputs: Sequence[Any], options: dict[str, Any]) -> speech.Utterances:
-        return self._in_language(Manifest.of(as_list(inputs), "audio"), options.pop("target_lang", None))
-
-    def _in_language(self, table: Manifest, language: str | None) -> speech.Utterances:
-        if language and not self.task.tagged:
-            raise UserError("target_lang has no effect: this model has no language tags.")
-        chosen = {"tgt_lang": [language] * len(table)} if language else {}
-        return self.task.utterances([dataclasses.replace(table, columns={**table.columns, **chosen})])
-
-
 class SpeechTask(SequenceTask):
-    Model = SpeechModel
+    """A task whose sources are speech, described by fairseq's manifests and YAML file."""
+
     Settings: ClassVar[type[SpeechConfig]]
     target_column: ClassVar[str]
     output_key: ClassVar[str]
@@ -188,14 +162,14 @@ class SpeechTask(SequenceTask):
 
     def build(self, rngs: nnx.Rngs) -> EncoderDecoder:
         model, vocabulary = self.config.model, len(self.dictionaries["target"])
-        encoder = SpeechEncoder(model, self.frontend.width, self._speakers, self.numerics, rngs)
-        decoder = TokenDecoder(model, vocabulary, model.encoder_embed_dim, self.numerics, rngs, self.per_step)
+        encoder = SpeechEncoder(model, self.frontend.width, self._speakers, self.backend, rngs)
+        decoder = TokenDecoder(model, vocabulary, model.encoder_embed_dim, self.backend, rngs, self.per_step)
         return EncoderDecoder(encoder, decoder, self.others.heads, rngs)
 
     def has_split(self, data: speech.DataConfig, split: str) -> bool:
         return data.has(split)
 
-    def open(self, data: speech.DataConfig, split: str, *, training: bool) -> Split:
+    def open(self, data: speech.DataConfig, split: str, *, training: bool) -> SequenceSplit:
         tables = data.manifests(split)
         texts = [text for table in tables for text in table.column(self.target_column)]
         sources = self.utterances(tables, training=training)
@@ -213,7 +187,7 @@ class SpeechTask(SequenceTask):
             repeats=sources.repeats(self.settings.sampling_alpha),
         )
         others = self.others.targets(data, tables, frames, sources.place, training=training)
-        return Split(sources, targets, lambda: texts, sources.sizes, order, others)
+        return SequenceSplit(sources, targets, lambda: texts, sources.sizes, order, others)
 
     def utterances(self, tables: Sequence[Manifest], *, training: bool = False) -> speech.Utterances:
         config_yaml, extras = self.config.data.config_yaml, {}

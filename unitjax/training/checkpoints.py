@@ -14,16 +14,17 @@ import jax
 import numpy as np
 import orbax.checkpoint
 from etils import epath
+from flax.traverse_util import flatten_dict, unflatten_dict
 from orbax.checkpoint import v1 as ocp
 
-from unitjax.errors import UserError
-from unitjax.files import PathLike
+from unitjax.core.errors import UserError
+from unitjax.core.files import PathLike
 from unitjax.models.parameters import Params
 from unitjax.training.step import State
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # format 1 lacks some options and assets, whose defaults give its results, so it is read as it is
 FOLDER = "checkpoints"
 LATEST = "latest"  # RUN/latest names a run's latest step; there is no such file
 _METADATA = "_CHECKPOINT_METADATA"
@@ -118,8 +119,10 @@ def read_manifest(path: epath.Path) -> dict[str, Any]:
         manifest: Any = ocp.checkpointables_metadata(path).custom_metadata
     if not isinstance(manifest, dict) or not {"format", "task", "config", "assets"} <= manifest.keys():
         raise UserError(f"{path} is damaged, or is not a unitjax checkpoint.")
-    if manifest["format"] != FORMAT_VERSION:
-        raise UserError(f"{path} has format {manifest['format']}, and this release reads {FORMAT_VERSION}. Upgrade it.")
+    if manifest["format"] not in range(1, FORMAT_VERSION + 1):
+        raise UserError(
+            f"{path} has format {manifest['format']}, and this release reads up to {FORMAT_VERSION}. Upgrade it."
+        )
     return manifest
 
 
@@ -147,7 +150,7 @@ def write(path: epath.Path, checkpoint: Checkpoint) -> None:
     if path.exists():
         raise UserError(f"{path} already exists.")
     check_apart(path)
-    manifest = {name: checkpoint.manifest[name] for name in ("task", "config", "assets")} | {"format": FORMAT_VERSION}
+    manifest = checkpoint.manifest | {"format": FORMAT_VERSION}
     with _explaining(f"Cannot write {path}"):
         ocp.save_checkpointables(path, {"params": checkpoint.params}, custom_metadata=manifest)
 
@@ -185,7 +188,7 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
         with _explaining(self._failure):
             self._orbax.save_checkpointables_async(
                 step,
-                {"params": state.params, "moments": state.moments},
+                _stored(state),
                 force=True,
                 metrics=None if loss is None else {"loss": loss},
                 custom_metadata=manifest | {"format": FORMAT_VERSION},
@@ -193,8 +196,10 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
 
     def restore(self, step: int, abstract: State) -> State:
         with _explaining(f"Cannot read checkpoint {step} in {self._orbax.directory}"):
-            stored = self._orbax.load_checkpointables(step, {"params": abstract.params, "moments": abstract.moments})
-        return State(jax.device_put(np.int32(step), abstract.step.sharding), **stored)
+            stored = self._orbax.load_checkpointables(step, _stored(abstract))
+        by_path = flatten_dict(stored.get("moments", {}))
+        optimizer = jax.tree.map_with_path(lambda path, _: by_path[_names(path)], abstract.optimizer)
+        return State(jax.device_put(np.int32(step), abstract.step.sharding), stored["params"], optimizer)
 
     def raise_if_failed(self) -> None:
         with _explaining(self._failure):
@@ -204,6 +209,16 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
     def __exit__(self, *error: object) -> None:
         with _explaining(self._failure):
             self._orbax.close()
+
+
+def _stored(state: State) -> dict[str, Any]:
+    """The parts of a checkpoint. The optimizer's arrays are kept in plain dicts, so that no class of it is recorded."""
+    arrays = {_names(path): array for path, array in jax.tree.leaves_with_path(state.optimizer)}
+    return {"params": state.params} | ({"moments": unflatten_dict(arrays)} if arrays else {})
+
+
+def _names(path: jax.tree_util.KeyPath) -> tuple[str, ...]:
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in path) or ("state",)
 
 
 @dataclasses.dataclass

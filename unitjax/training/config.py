@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from unitjax.options import Count, Folder, Kernel, Natural, Positive, Precision, Rate, Weight, options
+from unitjax.core.options import Count, Folder, Kernel, Natural, Positive, Precision, Rate, Weight, options
 
 
 @options

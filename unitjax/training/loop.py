@@ -10,11 +10,14 @@ from typing import Any
 
 import jax
 import numpy as np
+import optax
 from etils import epath
 from tqdm.auto import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
-from unitjax.data.pipeline import (
+from unitjax.backend.runtime import pass_frames, release_free_memory
+from unitjax.backend.sharding import device_mesh, local_positions, place
+from unitjax.data.batching.pipeline import (
     Layout,
     ReportingExamples,
     Source,
@@ -23,12 +26,11 @@ from unitjax.data.pipeline import (
     steps_in,
     training_batches,
 )
-from unitjax.models.parameters import Blueprint, Params
-from unitjax.runtime import pass_frames, release_free_memory
-from unitjax.sharding import device_mesh, local_positions, place
+from unitjax.models.parameters import AbstractModel, Params
 from unitjax.training.checkpoints import Saver, best_step, saved_steps
 from unitjax.training.config import OptimizerConfig, TrainConfig
 from unitjax.training.metrics import MetricsLog
+from unitjax.training.optimizer import Optimizer
 from unitjax.training.preemption import StopRequests
 from unitjax.training.progress import Progress, check_finite
 from unitjax.training.run import Run
@@ -47,8 +49,9 @@ MAY_CHANGE = {"optimizer"} | {
 class Job:
     """What a task gives the trainer."""
 
-    blueprint: Blueprint
+    abstract_model: AbstractModel
     objective: Objective
+    optimizer: Callable[[optax.Schedule], optax.GradientTransformation]
     training: Sequence[Source]
     validation: Source | None
     manifest: dict[str, Any]
@@ -67,7 +70,7 @@ class Outcome:
     stopped_by: signal.Signals | None
 
 
-def fit(job: Job, run: Run, config: TrainConfig, optimizer: OptimizerConfig) -> Outcome:
+def fit(job: Job, run: Run, config: TrainConfig, optimizer_config: OptimizerConfig) -> Outcome:
     """Trains from the run's latest checkpoint, or from the start, to `max_update` or a request to stop.
 
     Data that cannot be read stops it like a signal does: the step is saved, and only then is the error raised.
@@ -76,9 +79,10 @@ def fit(job: Job, run: Run, config: TrainConfig, optimizer: OptimizerConfig) -> 
     manifest = job.manifest | {"batches": fingerprint(job.training)}
     run.check_batches(manifest)
     mesh = device_mesh()
-    abstract = abstract_state(job.blueprint.shapes, mesh, sharded=config.fully_sharded)
     last = min(config.max_update, steps_in(job.training, config.max_epoch or config.max_update))
-    update = compile_update(job.objective, optimizer, last, abstract)
+    optimizer = Optimizer(optimizer_config, last, job.optimizer)
+    abstract = abstract_state(job.abstract_model.shapes, optimizer, mesh, sharded=config.fully_sharded)
+    update = compile_update(job.objective, optimizer, abstract)
     evaluate, seed = Evaluator(job.objective, mesh, prefetch=job.prefetch), place(np.uint32(config.seed), mesh)
     layout = Layout(mesh.size, local_positions(mesh), config.update_freq, (pass_frames() or 0) * job.pass_scale)
     steps = range(run.step, max(last, run.step))
@@ -98,7 +102,9 @@ def fit(job: Job, run: Run, config: TrainConfig, optimizer: OptimizerConfig) -> 
     with contextlib.ExitStack() as stack:
         stack.enter_context(stops)
         saver = stack.enter_context(Saver(run.path, config.keep_interval_updates))
-        state = saver.restore(run.step, abstract) if run.saved else _initial_state(job, abstract, config.seed)
+        state = (
+            saver.restore(run.step, abstract) if run.saved else _initial_state(job, optimizer, abstract, config.seed)
+        )
         _announce(state, steps, mesh.size)
         leader = jax.process_index() == 0
         record = stack.enter_context(MetricsLog(run.path, run.step)) if leader else None
@@ -147,15 +153,17 @@ def fit(job: Job, run: Run, config: TrainConfig, optimizer: OptimizerConfig) -> 
     return Outcome(run.path, step, metrics, best_step(saved_steps(run.path)), stopped_by)
 
 
-def _initial_state(job: Job, abstract: State, seed: int) -> State:
+def _initial_state(job: Job, optimizer: Optimizer, abstract: State, seed: int) -> State:
     """Built by a compiled program, so that no device ever holds more than its share."""
     if job.initial_params is not None:
         params = jax.device_put(job.initial_params, shardings(abstract.params))
         job.initial_params.clear()
-        return jax.jit(State.fresh, out_shardings=shardings(abstract), donate_argnums=0)(params)
+        return jax.jit(State.fresh, out_shardings=shardings(abstract), donate_argnums=0, static_argnums=1)(
+            params, optimizer
+        )
 
     def initialize(seed: jax.Array) -> State:
-        return State.fresh(job.blueprint.initialize(jax.random.key(seed)))
+        return State.fresh(job.abstract_model.initialize(jax.random.key(seed)), optimizer)
 
     return jax.jit(initialize, out_shardings=shardings(abstract))(np.uint32(seed))
 

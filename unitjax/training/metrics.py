@@ -9,9 +9,9 @@ from typing import Any
 
 from etils import epath
 
-from unitjax.errors import UserError
-from unitjax.options import flatten
-from unitjax.outputs import replacing
+from unitjax.core.errors import UserError
+from unitjax.core.options import flatten
+from unitjax.core.outputs import replacing
 from unitjax.training.checkpoints import is_remote
 
 FILE = "metrics.jsonl"

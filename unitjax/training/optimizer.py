@@ -1,13 +1,15 @@
-"""Adam and its learning-rate schedules."""
+"""The learning-rate schedules, the default Adam, and how any Optax transformation is applied."""
 
+from collections.abc import Callable
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
 
 from unitjax.models.parameters import Params
 from unitjax.training.config import OptimizerConfig
-
-Moments = dict[str, Params]
 
 
 def learning_rate(config: OptimizerConfig, done: Array, max_update: int) -> Array:
@@ -25,20 +27,47 @@ def learning_rate(config: OptimizerConfig, done: Array, max_update: int) -> Arra
     return jnp.where(done < warmup, rising, decay(done - warmup))
 
 
-def zero_moments(params: Params) -> Moments:
-    return {"first": optax.tree.zeros_like(params), "second": optax.tree.zeros_like(params)}
-
-
-def apply_gradients(
-    config: OptimizerConfig, params: Params, moments: Moments, gradients: Params, done: Array, rate: Array
-) -> tuple[Params, Moments, Array]:
-    """The new parameters and moments, and the gradient's norm before clipping."""
-    norm = optax.tree.norm(gradients)
-    if config.clip_norm:
-        gradients = optax.tree.scale(jnp.minimum(1, config.clip_norm / norm), gradients)
+def adam(config: OptimizerConfig, schedule: optax.Schedule) -> optax.GradientTransformationExtraArgs:
+    """fairseq's Adam, with decoupled weight decay. Its state is the two moments, and `update` is told the `step`."""
     first, second = config.adam_betas
-    # fairseq adds epsilon before the bias correction and Optax after it.
-    adam = optax.scale_by_adam(first, second, config.adam_eps / jnp.sqrt(1 - second ** (done + 1.0)))
-    directions, state = adam.update(gradients, optax.ScaleByAdamState(done, moments["first"], moments["second"]))
-    params = {name: value - rate * (directions[name] + config.weight_decay * value) for name, value in params.items()}
-    return params, {"first": state.mu, "second": state.nu}, norm
+
+    def initialize(params: optax.Params) -> dict[str, optax.Params]:
+        return {"first": optax.tree.zeros_like(params), "second": optax.tree.zeros_like(params)}
+
+    def update(gradients: optax.Updates, state: Any, params: Any = None, **extra: Any) -> tuple[optax.Updates, Any]:
+        step = extra["step"]
+        # fairseq adds epsilon before the bias correction and Optax after it.
+        scaling = optax.scale_by_adam(first, second, config.adam_eps / jnp.sqrt(1 - second ** (step + 1.0)))
+        directions, moments = scaling.update(gradients, optax.ScaleByAdamState(step, state["first"], state["second"]))
+        rate = schedule(step)
+        updates = jax.tree.map(lambda x, value: -rate * (x + config.weight_decay * value), directions, params)
+        return updates, {"first": moments.mu, "second": moments.nu}
+
+    return optax.GradientTransformationExtraArgs(initialize, update)
+
+
+class Optimizer:
+    """An Optax transformation, behind the config's clipping and on its schedule. By default it is `adam`."""
+
+    def __init__(
+        self,
+        config: OptimizerConfig,
+        max_update: int,
+        build: Callable[[optax.Schedule], optax.GradientTransformation] | None = None,
+    ):
+        self.schedule: optax.Schedule = lambda step: learning_rate(config, jnp.asarray(step), max_update)
+        transformation = build(self.schedule) if build else adam(config, self.schedule)
+        self._transformation, self._clip_norm = optax.with_extra_args_support(transformation), config.clip_norm
+
+    def initialize(self, params: Params) -> optax.OptState:
+        return self._transformation.init(params)
+
+    def apply(
+        self, params: Params, state: optax.OptState, gradients: Params, step: Array
+    ) -> tuple[Any, optax.OptState, Array]:
+        """The new parameters and state, and the gradient's norm before clipping."""
+        norm = optax.tree.norm(gradients)
+        if self._clip_norm:
+            gradients = optax.tree.scale(jnp.minimum(1, self._clip_norm / norm), gradients)
+        updates, state = self._transformation.update(gradients, state, params, step=step)
+        return optax.apply_updates(params, updates), state, norm

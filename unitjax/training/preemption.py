@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from unitjax.errors import UserError
-from unitjax.sharding import EVERYWHERE, ROWS
+from unitjax.backend.sharding import EVERYWHERE, ROWS
+from unitjax.core.errors import UserError
 
 log = logging.getLogger(__name__)
 

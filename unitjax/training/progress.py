@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from tqdm.auto import tqdm
 
-from unitjax.errors import UserError
+from unitjax.core.errors import UserError
 from unitjax.models.losses import Stats
 from unitjax.training.metrics import MetricsLog
 from unitjax.training.step import Objective, add_up

@@ -12,11 +12,11 @@ from typing import Any
 
 import jax
 
-from unitjax.errors import UserError
-from unitjax.files import PathLike
-from unitjax.options import flatten
-from unitjax.outputs import locked
-from unitjax.sharding import from_every_host
+from unitjax.backend.sharding import from_every_host
+from unitjax.core.errors import UserError
+from unitjax.core.files import PathLike
+from unitjax.core.options import flatten
+from unitjax.core.outputs import locked
 from unitjax.training import checkpoints, metrics
 
 log = logging.getLogger(__name__)

@@ -11,14 +11,13 @@ import optax
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from unitjax.data.collate import Arrays
-from unitjax.data.pipeline import Layout, Source, evaluation_batches
-from unitjax.models.dropout import Noise
+from unitjax.backend.sharding import AXIS, EVERYWHERE, local_positions, parameter_spec
+from unitjax.data.batching.collate import Arrays
+from unitjax.data.batching.pipeline import Layout, Source, evaluation_batches
+from unitjax.models.layers.dropout import DropoutRng
 from unitjax.models.losses import Stats
 from unitjax.models.parameters import Params
-from unitjax.sharding import AXIS, EVERYWHERE, local_positions, parameter_spec
-from unitjax.training.config import OptimizerConfig
-from unitjax.training.optimizer import Moments, apply_gradients, learning_rate, zero_moments
+from unitjax.training.optimizer import Optimizer
 
 BATCH = PartitionSpec(None, AXIS)  # [pass, row, ...]
 
@@ -29,7 +28,7 @@ class Objective(Protocol):
     def counts(self, batch: Any) -> Stats:
         """Per row."""
 
-    def sums(self, params: Any, batch: Any, noise: Noise | None) -> Stats:
+    def sums(self, params: Any, batch: Any, rng: DropoutRng | None) -> Stats:
         """Per row."""
 
     def loss(self, sums: Stats, counts: Stats, step: Any = None) -> Any:
@@ -40,30 +39,32 @@ class Objective(Protocol):
 
 
 class State(NamedTuple):
+    """All that an update changes."""
+
     step: Array
     params: Params
-    moments: Moments
+    optimizer: optax.OptState
 
     @classmethod
-    def fresh(cls, params: Params) -> "State":
-        return cls(jnp.zeros((), jnp.int32), params, zero_moments(params))
+    def fresh(cls, params: Params, optimizer: Optimizer) -> "State":
+        return cls(jnp.zeros((), jnp.int32), params, optimizer.initialize(params))
 
 
-def abstract_state(shapes: Params, mesh: Any, *, sharded: bool) -> State:
+def abstract_state(shapes: Params, optimizer: Optimizer, mesh: Any, *, sharded: bool) -> State:
     """The shape and sharding of everything that training keeps."""
 
     def with_sharding(leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         spec = parameter_spec(leaf.shape, mesh.size) if sharded else EVERYWHERE
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=NamedSharding(mesh, spec))
 
-    return jax.tree.map(with_sharding, jax.eval_shape(State.fresh, shapes))
+    return jax.tree.map(with_sharding, jax.eval_shape(lambda params: State.fresh(params, optimizer), shapes))
 
 
 def shardings(abstract: Any) -> Any:
     return jax.tree.map(lambda leaf: leaf.sharding, abstract)
 
 
-def compile_update(objective: Objective, optimizer: OptimizerConfig, max_update: int, abstract: State) -> Any:
+def compile_update(objective: Objective, optimizer: Optimizer, abstract: State) -> Any:
     """`update(state, batch, seed)` gives the next state and the update's statistics, and consumes the old state."""
     mesh = abstract.step.sharding.mesh  # type: ignore[attr-defined]
 
@@ -72,7 +73,7 @@ def compile_update(objective: Objective, optimizer: OptimizerConfig, max_update:
         counts = _add_rows(_add_rows(jax.vmap(objective.counts)(batch)))
 
         def loss(params: Params, part: Any) -> tuple[Array, Stats]:
-            sums = _add_rows(objective.sums(params, part, Noise.for_rows(key, part["row"])))
+            sums = _add_rows(objective.sums(params, part, DropoutRng.for_rows(key, part["row"])))
             return objective.loss(sums, counts, state.step), sums
 
         def accumulate(total: Params, part: Any) -> tuple[Params, Stats]:
@@ -82,11 +83,11 @@ def compile_update(objective: Objective, optimizer: OptimizerConfig, max_update:
             return optax.tree.add(total, gradients), sums
 
         gradients, sums = jax.lax.scan(accumulate, optax.tree.zeros_like(state.params), batch)
-        sums, rate = _add_rows(sums), learning_rate(optimizer, state.step, max_update)
-        params, moments, norm = apply_gradients(optimizer, state.params, state.moments, gradients, state.step, rate)
+        sums, rate = _add_rows(sums), optimizer.schedule(state.step)
+        params, optimizer_state, norm = optimizer.apply(state.params, state.optimizer, gradients, state.step)
         total = objective.loss(sums, counts, state.step)
         stats = {"loss": total, "grad_norm": norm, "lr": rate, "sums": sums, "counts": counts}
-        return State(state.step + 1, params, moments), stats
+        return State(state.step + 1, params, optimizer_state), stats
 
     return jax.jit(update, donate_argnums=0, out_shardings=(shardings(abstract), NamedSharding(mesh, EVERYWHERE)))
 

@@ -3,16 +3,16 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from unitjax.data.dictionary import SPECIALS, UNK
-from unitjax.data.records import Codec, UnitRecord, channel_symbols, units_of
-from unitjax.data.units import RECORD_KEY
+from unitjax.core.errors import UserError, suggestion
+from unitjax.data.formats.dictionary import SPECIALS, UNK
+from unitjax.data.formats.units import RECORD_KEY
+from unitjax.data.records import RecordTokenizer, UnitRecord, channel_symbols, units_of
 from unitjax.decode.stream import Stream
-from unitjax.errors import UserError, suggestion
 
 
 class Duplex:
-    def __init__(self, stream: Stream, codec: Codec, channels: Sequence[str]):
-        self._stream, self._codec, self._channels = stream, codec, channels
+    def __init__(self, stream: Stream, tokenizer: RecordTokenizer, channels: Sequence[str]):
+        self._stream, self._tokenizer, self._channels = stream, tokenizer, channels
         self.frames = 0  # so far
 
     def step(self, given: Any = None, *, frames: int | None = None) -> UnitRecord:
@@ -35,8 +35,8 @@ class Duplex:
             units,
             heard=getattr(given, "heard", False),
         )
-        filled = self._stream.push(self._codec.encode(whole, place, allow_free=True))
+        filled = self._stream.push(self._tokenizer.encode(whole, place, allow_free=True))
         self.frames += size
-        return UnitRecord(self._codec.decode(filled), self._codec.units_after(whole))
+        return UnitRecord(self._tokenizer.decode(filled), self._tokenizer.units_after(whole))
 
     __call__ = step

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from unitjax.core.errors import UserError
 from unitjax.data.records import channel_symbols
-from unitjax.errors import UserError
 
 if TYPE_CHECKING:
     from unitjax.tasks.dialogue.model import DialogueModel
@@ -45,7 +45,7 @@ def score_pairs(
         for side in SIDES:
             whole = isinstance(sides[side], Mapping)
             dialogue = sides[side] if whole else _alone(model, channel_symbols(sides, side, place), silence)
-            if not (ids := model.codec.encode(dialogue, f"{place}, {side}", allow_free=False)).size:
+            if not (ids := model.tokenizer.encode(dialogue, f"{place}, {side}", allow_free=False)).size:
                 raise UserError(f"{place}: {side} has no units.")
             mask = (np.diff(ids, prepend=-1) != 0) | ("next" in model.config.loss.target_weights)
             mask[len(mask) if whole else 1 :] = False

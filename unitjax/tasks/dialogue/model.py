@@ -5,39 +5,41 @@ import functools
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from unitjax import runtime
 from unitjax.analysis.timeline import Conversation
-from unitjax.command_options import DialogueGeneration
+from unitjax.backend import runtime
+from unitjax.backend.sharding import AcrossRows
+from unitjax.core.errors import UserError
+from unitjax.core.files import PathLike, json_line
+from unitjax.data.batching.collate import Window, padded_batches, windows
+from unitjax.data.batching.targets import run_targets
 from unitjax.data.channels import known_speakers
-from unitjax.data.collate import Window, padded_batches, windows
 from unitjax.data.corpus import Corpus
-from unitjax.data.dictionary import BOS, EOS, PAD, SPECIALS, UNK
+from unitjax.data.formats.dictionary import BOS, EOS, PAD, SPECIALS, UNK
+from unitjax.data.formats.json_lines import Record, read_records
+from unitjax.data.formats.units import Units
 from unitjax.data.recordings import find_recordings, is_audio, read_each, survey
-from unitjax.data.records import Codec, Record, UnitRecord, read_records, unit_channels
-from unitjax.data.targets import run_targets
-from unitjax.data.units import Units
-from unitjax.decode.decoder import Decoder
-from unitjax.decode.options import DecodeOptions, SamplingOptions
+from unitjax.data.records import RecordTokenizer, UnitRecord, unit_channels
+from unitjax.decode.continuation import ContinuationDecoder
+from unitjax.decode.driver import Driver
+from unitjax.decode.options import ContinuationOptions, StreamOptions
 from unitjax.decode.rules import Rules
-from unitjax.errors import UserError
-from unitjax.files import json_line
-from unitjax.models.ensemble import Ensemble
+from unitjax.models.ensembles import DialogueEnsemble
 from unitjax.models.parameters import Params
-from unitjax.sharding import AcrossRows, device_mesh, place
-from unitjax.tasks.base import as_list
 from unitjax.tasks.dialogue.duplex import Duplex
+from unitjax.tasks.dialogue.flags import DialogueGeneration
+from unitjax.tasks.dialogue.task import Dialogue
 from unitjax.tasks.dictionary_check import warn_if_guessing
+from unitjax.tasks.trained_model import TrainedModel, as_list
 from unitjax.training.checkpoints import Checkpoint
-from unitjax.training.step import Evaluator, add_up
-
-if TYPE_CHECKING:
-    from unitjax.tasks.dialogue.task import Dialogue
+from unitjax.training.step import add_up
 
 log = logging.getLogger(__name__)
+
+Options = TypeVar("Options", bound=StreamOptions)
 
 _PASS_UNIT = 64
 
@@ -55,45 +57,45 @@ class _Prompt(NamedTuple):
     units: Units  # those of its continuations
 
 
-class DialogueModel:
+class DialogueModel(TrainedModel):
     """Continues, scores and probes dialogues. A dialogue is a dict with a string of units for each channel."""
 
-    def __init__(self, members: Sequence["Dialogue"], checkpoints: Sequence[Checkpoint]):
-        self._members, numerics = members, members[0].numerics
-        _check_compatible(self._members, checkpoints)
-        first = self._task = max(self._members, key=lambda member: member.config.loss.duration_prediction)
-        self.config, self.channels, self.dictionaries = first.config, first.channels, first.dictionaries
-        self.context = min(member.context for member in self._members)
-        self.units = Units.agreed([(each.origin, own.units) for each, own in zip(checkpoints, members, strict=True)])
+    task: Dialogue
+
+    def __init__(self, tasks: Sequence[Dialogue], checkpoints: Sequence[Checkpoint]):
+        # A member that predicts durations comes first, since the first one's loss is the ensemble's.
+        order = sorted(range(len(tasks)), key=lambda index: not tasks[index].config.loss.duration_prediction)
+        members = [tasks[index] for index in order]
+        super().__init__(members, [checkpoints[index] for index in order])
+        self.channels, self.context = self.task.channels, min(member.context for member in members)
         self.speakers = known_speakers(self.channels, self.units.side_channels) or self.channels
-        self._origin, self._numerics = checkpoints[0].origin, numerics
-        self.codec = Codec(first.dictionaries, self.units)
-        self._mesh = device_mesh()
-        self._params = place(
-            [task.blueprint.for_inference(each.params) for task, each in zip(members, checkpoints, strict=True)],
-            self._mesh,
-        )
+        self.tokenizer = RecordTokenizer(self.dictionaries, self.units)
 
         allowed = np.all([member.own_symbols() for member in members], 0)
         allowed[:, UNK] = ~allowed.any(1)  # a channel that output_dictionary_size left no symbol learned only this
         start = BOS if self.config.data.add_bos_token else EOS
         rules = Rules(allowed, start=start, end=EOS, delayed=self.config.loss.delayed_duration_target)
-        slots = runtime.working_bytes() // sum(self._bytes_per_slot(member) for member in self._members)
-        self.decoder = Decoder(lambda weights: self._ensemble(*weights), rules, self._mesh, self.context, slots)
+        slots = runtime.working_bytes() // sum(self._bytes_per_slot(member) for member in members)
+        driver = Driver(
+            lambda params, _, temperature: DialogueEnsemble(self._networks(params), temperature),
+            self._member_params,
+            rules,
+            self._mesh,
+        )
+        self.decoder = ContinuationDecoder(driver, self.context, slots)
         self._score_batch = AcrossRows(self._statistics, self._mesh)
         self._feature_batch = AcrossRows(self._states, self._mesh, static=("depth",))
-        self._evaluator = Evaluator(first, self._mesh, self._sums)
 
     def __repr__(self) -> str:
-        return f"DialogueModel({self._origin!r}, channels={self.channels}, context={self.context})"
+        return f"{type(self).__name__}({self._origin!r}, channels={self.channels}, context={self.context})"
 
     def sample(self, prompts: Sequence[Record], **options: Any) -> list[Any]:
         """Each prompt with `frames` new frames: a dict of strings or, with `samples=N`, a list of N of them.
 
         What is known of the units is under the key "about_units". A `<unk>` in a prompt is a frame to fill.
-        The options are those of `DecodeOptions`.
+        The options are those of `ContinuationOptions`.
         """
-        settings = DecodeOptions(**options)
+        settings = ContinuationOptions(**options)
         if settings.beam:
             raise UserError("beam applies only to beam_search. For several samples of a prompt, use samples.")
         results = self._sample(self._prompts(_numbered(prompts)), settings)
@@ -101,14 +103,14 @@ class DialogueModel:
 
     def beam_search(self, prompts: Sequence[Record], beam: int = 5, **options: Any) -> list[list[Hypothesis]]:
         """For each prompt, up to `beam` hypotheses, best first."""
-        return self._search(self._prompts(_numbered(prompts)), DecodeOptions(beam=beam, **options))
+        return self._search(self._prompts(_numbered(prompts)), ContinuationOptions(beam=beam, **options))
 
     def stream(self, *, context: int | None = None, **options: Any) -> Duplex:
-        """A live conversation. `context` is the most frames that it remembers; the options are `SamplingOptions`."""
-        settings, context = SamplingOptions(**options), self.context if context is None else context
+        """A live conversation. `context` is the most frames that it remembers; the options are `StreamOptions`."""
+        settings, context = StreamOptions(**options), self.context if context is None else context
         if context not in range(1, self.context + 1):
             raise UserError(f"context must be from 1 to the model's {self.context} frames.")
-        return Duplex(self.decoder.stream(self._weights(settings), context, settings), self.codec, self.channels)
+        return Duplex(self.decoder.stream(context, self._checked(settings)), self.tokenizer, self.channels)
 
     def output_lines(self, path: Path, options: DialogueGeneration) -> Iterator[str]:
         records = self._listen(path, options) if options.encoder or is_audio(path) else read_records(path)
@@ -119,14 +121,14 @@ class DialogueModel:
 
         if not options.encoder:
             raise UserError(f"{path} is audio, which needs --encoder={self.units.encoder or 'NAME'}.")
-        precision: Any = np.dtype(self._numerics.dtype).name
+        precision: Any = np.dtype(self.task.backend.dtype).name
         encoder = load_encoder(
             options.encoder,
             options.layer or self.units.layer,
             options.centroids or self.units,
             window=options.window or self.units.window,
             precision=precision,
-            attention_kernel=self._numerics.kernel,
+            attention_kernel=self.task.backend.kernel,
         )
         encoder.units.check(self.units, "the encoder", self._origin)
         _, recordings = survey(find_recordings(path, options.speaker_files), len(self.speakers))
@@ -154,7 +156,7 @@ class DialogueModel:
         for pieces in self._in_windows(dialogues, self._score_batch):
             sums, counts = add_up(result[:2] for result, _ in pieces)
             frames = np.concatenate([result[2][:, new] for result, new in pieces], -1)
-            report = self._task.metrics(sums, counts)
+            report = self.task.metrics(sums, counts)
             report["log_probability"] = float(frames.sum(dtype=np.float64))
             reports.append(report | {"frame_log_probabilities": self._by_channel(frames.tolist())})
         return reports
@@ -165,7 +167,7 @@ class DialogueModel:
         Layer 0 is the embeddings, and the default is the last layer, before the final norm.
         """
         layers = self.config.model.decoder_layers
-        if len(self._members) > 1:
+        if len(self._tasks) > 1:
             raise UserError("An ensemble has no features of its own: load one model.")
         if layer is not None and layer not in range(layers + 1):
             raise UserError(f"layer must be from 0 to {layers}.")
@@ -185,7 +187,7 @@ class DialogueModel:
         **overrides: Any,
     ) -> dict[str, Any]:
         """Metrics over a split of a data folder, by default the one trained on. `overrides` are data options."""
-        config = self._data(data, overrides)
+        config = self._data(data, **overrides)
         if context_window:
             room = self.context - config.add_bos_token - context_window
             if room < 1 or context_window < 0:
@@ -196,13 +198,15 @@ class DialogueModel:
         blocks = config.blocks(frames, split, self.config.train.seed, context_window, self.context)
         budget = max_tokens or max(runtime.inference_frames(), self.context * self._mesh.size)
         skip = config.skip_invalid_size_inputs_valid_test
-        metrics = self._evaluator(self._params, self._task.source(blocks, frames.name, budget, self.context, skip=skip))
-        warn_if_guessing(self._origin, min(metrics.get("edge_nll", 0), metrics["next_nll"]), self._task.predicted)
+        metrics = self._evaluator(
+            self._member_params, self.task.block_source(blocks, frames.name, budget, self.context, skip=skip)
+        )
+        warn_if_guessing(self._origin, *self.task.nll_and_symbols(metrics))
         return metrics
 
     def open_split(self, data: Any, split: str, **overrides: Any) -> tuple[Corpus, Units]:
         """A split in the model's ids, and all that is known of its units, which must be the model's."""
-        config = self._data(data, overrides)
+        config = self._data(data, **overrides)
         folder, *others = config.folders()
         if data and others:
             log.warning("Only the first folder, %s, is read.", folder)
@@ -210,30 +214,31 @@ class DialogueModel:
         shards = config.open(folder, split, self.channels)
         return Corpus(shards, self.dictionaries, f"the dictionary of {self._origin}"), units
 
-    def _data(self, folder: Any, overrides: Mapping[str, Any]) -> Any:
-        elsewhere: dict[str, Any] = {"path": str(folder), "dataset_impl": "auto"} if folder else {}
-        config = dataclasses.replace(self.config.data, **{**elsewhere, **overrides})
+    def _data(self, folder: PathLike | None, **overrides: object) -> Any:
+        config = super()._data(folder, **overrides)
         if "shorten_data_split_list" in overrides:
             config.refuse_unused()
         return config
 
     def _prompts(self, records: Sequence[tuple[str, Record]], frames: int | None = None) -> list[_Prompt]:
         return [
-            _Prompt(self.codec.encode(record, place, allow_free=True)[:, :frames], self.codec.units_after(record))
+            _Prompt(
+                self.tokenizer.encode(record, place, allow_free=True)[:, :frames], self.tokenizer.units_after(record)
+            )
             for place, record in records
         ]
 
     def _conversation(self, frames: np.ndarray, prompt: _Prompt) -> Conversation:
-        return Conversation(self.codec.decode(frames), prompt.units, prompt.ids.shape[1])
+        return Conversation(self.tokenizer.decode(frames), prompt.units, prompt.ids.shape[1])
 
-    def _sample(self, prompts: Sequence[_Prompt], options: DecodeOptions) -> list[list[Conversation]]:
-        results = self.decoder.sample(self._weights(options), [prompt.ids for prompt in prompts], options)
+    def _sample(self, prompts: Sequence[_Prompt], options: ContinuationOptions) -> list[list[Conversation]]:
+        results = self.decoder.sample([prompt.ids for prompt in prompts], self._checked(options))
         return [
             [self._conversation(x, prompt) for x in samples] for prompt, samples in zip(prompts, results, strict=True)
         ]
 
-    def _search(self, prompts: Sequence[_Prompt], options: DecodeOptions) -> list[list[Hypothesis]]:
-        results = self.decoder.beam_search(self._weights(options), [prompt.ids for prompt in prompts], options)
+    def _search(self, prompts: Sequence[_Prompt], options: ContinuationOptions) -> list[list[Hypothesis]]:
+        results = self.decoder.beam_search([prompt.ids for prompt in prompts], self._checked(options))
         return [
             [
                 Hypothesis(self._conversation(frames, prompt), float(score), self._by_channel(frame_scores.tolist()))
@@ -242,7 +247,8 @@ class DialogueModel:
             for prompt, beams in zip(prompts, results, strict=True)
         ]
 
-    def _weights(self, options: SamplingOptions) -> tuple[list[Params], np.ndarray]:
+    def _checked(self, options: Options) -> Options:
+        """Options that suit this model's channels and heads."""
         if options.duration_temperature != 1 and not self.config.loss.duration_prediction:
             log.warning("duration_temperature has no effect: this model predicts no durations.")
         temperature: Any = options.temperature
@@ -252,16 +258,16 @@ class DialogueModel:
             )
         if np.size(temperature) not in (1, len(self.channels)):
             raise UserError(f"temperature needs one value, or one for each of {', '.join(self.channels)}.")
-        return self._params, np.broadcast_to(np.float32(temperature), len(self.channels))
+        return options
 
     def _in_windows(self, dialogues: Sequence[Record], compute: Any, read_last: bool = False) -> list[list[Any]]:
         """Runs whole passes, laid out as in training. Each dialogue gets (result, its new positions) by window."""
         loss, bos = self.config.loss, int(self.config.data.add_bos_token)
-        encoded = [self.codec.encode(record, place, allow_free=False) for place, record in _numbered(dialogues)]
+        encoded = [self.tokenizer.encode(record, place, allow_free=False) for place, record in _numbered(dialogues)]
         rows, owners = [], []
         for index, frames in enumerate(encoded):
             source = np.pad(frames, ((0, 0), (1, 0)), constant_values=EOS)
-            target = np.pad(np.where(frames < self._task.predicted, frames, UNK), ((0, 0), (0, 1)), constant_values=PAD)
+            target = np.pad(np.where(frames < self.task.predicted, frames, UNK), ((0, 0), (0, 1)), constant_values=PAD)
             targets = run_targets(
                 source[None], target[None], delayed=loss.delayed_duration_target, cap=loss.max_target_durations
             )
@@ -272,21 +278,14 @@ class DialogueModel:
 
         lengths = [new.stop for _, new in owners]
         batches = padded_batches(rows, lengths, runtime.inference_frames(), self._mesh.size, _PASS_UNIT)
-        results = runtime.by_row(lambda batch: compute(batch.arrays, self._params), batches)
+        results = runtime.by_row(lambda batch: compute(batch.arrays, self._member_params), batches)
         pieces: list[list[Any]] = [[] for _ in encoded]
         for result, (index, positions) in zip(results, owners, strict=True):
             pieces[index].append((result, positions))
         return pieces
 
-    def _ensemble(self, params: Sequence[Params], temperature: Any = None) -> Ensemble:
-        pairs = zip(self._members, params, strict=True)
-        return Ensemble([member.blueprint.bind(own) for member, own in pairs], temperature)
-
-    def _sums(self, params: Sequence[Params], batch: Any, noise: None) -> Any:
-        return self._statistics(batch, params)[0]
-
     def _statistics(self, batch: Any, params: Sequence[Params]) -> Any:
-        outputs, criterion = self._ensemble(params)(batch["source"]), self._task.criterion
+        outputs, criterion = DialogueEnsemble(self._networks(params))(batch["source"]), self.task.criterion
         return (
             criterion.sums(outputs, batch),
             criterion.counts(batch),
@@ -294,12 +293,12 @@ class DialogueModel:
         )
 
     def _states(self, batch: Any, params: Sequence[Params], depth: int | None) -> Any:
-        return self._task.blueprint.bind(params[0])(batch["source"], depth=depth)[0]
+        return self.task.bind(params[0])(batch["source"], depth=depth)[0]
 
-    def _bytes_per_slot(self, member: "Dialogue") -> int:
+    def _bytes_per_slot(self, member: Dialogue) -> int:
         model, channels = member.config.model, len(self.channels)
         attentions = model.decoder_layers + model.cross_layers * max(channels - 1, 1)
-        cache = 2 * attentions * model.decoder_embed_dim * np.dtype(self._numerics.dtype).itemsize
+        cache = 2 * attentions * model.decoder_embed_dim * np.dtype(self.task.backend.dtype).itemsize
         return channels * (cache + 8 * max(model.decoder_ffn_embed_dim, member.predicted))  # and the prefill's states
 
     def _by_channel(self, values: Any) -> dict[str, Any]:
@@ -308,21 +307,3 @@ class DialogueModel:
 
 def _numbered(records: Sequence[Record]) -> list[tuple[str, Record]]:
     return [(f"Dialogue {number}", record) for number, record in enumerate(as_list(records), 1)]
-
-
-def _check_compatible(members: Sequence["Dialogue"], checkpoints: Sequence[Checkpoint]) -> None:
-    def traits(member: "Dialogue") -> dict[str, Any]:
-        loss = member.config.loss
-        timing = {"delayed_duration_target": loss.delayed_duration_target} if loss.duration_prediction else {}
-        return timing | {
-            "channels or dictionaries": member.dictionaries,
-            "add_bos_token": member.config.data.add_bos_token,
-            "output_dictionary_size": member.config.data.output_dictionary_size,
-            "cross-channel prediction": member.criterion.heads,
-        }
-
-    agreed: dict[str, Any] = {}
-    for member, checkpoint in zip(members, checkpoints, strict=True):
-        for name, value in traits(member).items():
-            if agreed.setdefault(name, value) != value:
-                raise UserError(f"{checkpoint.origin} cannot join the ensemble: it differs in {name}.")

@@ -3,29 +3,33 @@
 import dataclasses
 import json
 import logging
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from flax import nnx
 
+from unitjax.backend.plain import Backend
+from unitjax.core.errors import UserError
 from unitjax.data import corpus
-from unitjax.data.blocks import Blocks
+from unitjax.data.batching.blocks import Blocks
+from unitjax.data.batching.pipeline import Source
+from unitjax.data.batching.plan import BatchPlan
 from unitjax.data.channels import check_side_channels, known_speakers, side_channels_among
 from unitjax.data.dialogue import DataConfig, DialogueExamples, check_lengths, new_dictionary, occurring_symbols
-from unitjax.data.pipeline import Source
-from unitjax.data.plan import BatchPlan
-from unitjax.data.records import Codec, opening_frames
-from unitjax.data.units import Units
-from unitjax.errors import UserError
+from unitjax.data.formats.units import Units
+from unitjax.data.records import RecordTokenizer, opening_frames
 from unitjax.interop import speech_dlm
 from unitjax.interop.fairseq import FairseqCheckpoint
 from unitjax.models.dialogue import DialogueTransformer, Sizes
 from unitjax.models.dialogue_loss import DialogueLoss
-from unitjax.models.dropout import Noise
-from unitjax.models.losses import Stats
-from unitjax.models.numerics import Numerics
-from unitjax.models.parameters import Blueprint, Params
+from unitjax.models.ensembles import DialogueEnsemble
+from unitjax.models.layers.context import Context, States
+from unitjax.models.layers.dropout import DropoutRng
+from unitjax.models.losses import Inputs, Metrics, Stats
+from unitjax.models.parameters import Params
 from unitjax.tasks.base import (
     Assets,
     Dictionaries,
@@ -37,7 +41,6 @@ from unitjax.tasks.base import (
     warn_no_validation,
 )
 from unitjax.tasks.dialogue import Config, ModelConfig
-from unitjax.tasks.dialogue.model import DialogueModel
 from unitjax.training.checkpoints import Checkpoint
 from unitjax.training.run import Run, as_json
 
@@ -47,24 +50,64 @@ _SYMBOLS = "channel_symbols"  # the asset that lists what each channel had in tr
 
 
 class Dialogue(Task):
-    Config = Config
+    """dGSLM. To try a model of your own, subclass it and override `build`, `head_sums`, `loss` or `optimizer`."""
 
-    def __init__(self, config: Any, assets: Assets, numerics: Numerics):
-        super().__init__(config, assets, numerics)
+    Config = Config
+    writes_units = True
+
+    def __init__(self, config: Any, assets: Assets, backend: Backend):
+        super().__init__(config, assets, backend)
         self.channels, self.units = list(self.dictionaries), Units.of_assets(assets)
         self.speakers = known_speakers(self.channels, self.units.side_channels)
         weights = config.loss.channel_weights
         if weights is not None and len(weights) != len(self.channels):
             raise UserError(f"loss.channel_weights needs one weight for each of {', '.join(self.channels)}.")
         self.criterion = DialogueLoss(config.loss, self.channels)
-        self.counts, self.loss, self.metrics = (self.criterion.counts, self.criterion.objective, self.criterion.metrics)
 
         vocabulary = len(self.dictionaries[self.channels[0]])
         self.predicted = min(config.data.output_dictionary_size or vocabulary, vocabulary)
         self.context = config.model.max_target_positions or config.data.tokens_per_sample + config.data.add_bos_token
         outputs = vocabulary if config.model.share_decoder_input_output_embed else self.predicted
-        sizes = Sizes(vocabulary, outputs, self.context, self.criterion.heads, config.loss.duration_prediction)
-        self.blueprint = Blueprint(lambda rngs: DialogueTransformer(config.model, sizes, numerics, rngs))
+        self.sizes = Sizes(vocabulary, outputs, self.context, self.criterion.heads, config.loss.duration_prediction)
+
+    def build(self, rngs: nnx.Rngs) -> DialogueTransformer:
+        return DialogueTransformer(self.config.model, self.sizes, self.backend, rngs)
+
+    def sums(self, params: Params, batch: Inputs, rng: DropoutRng | None) -> Stats:
+        network = self.bind(params)
+        return self.head_sums(network, network(batch["source"], Context(rng))[0], batch)
+
+    def head_sums(self, network: DialogueTransformer, states: States, batch: Inputs) -> Stats:
+        """The sums [row, channel, head] of the heads on the last block's states. Each one's mean is logged."""
+        return self.criterion.sums(network.predict(states), batch)
+
+    def ensemble_sums(self, networks: Sequence[DialogueTransformer], batch: Inputs) -> Stats:
+        """Sums that only a subclass has are those of the first member."""
+        own = self.head_sums(networks[0], networks[0](batch["source"])[0], batch)
+        return own | self.criterion.sums(DialogueEnsemble(networks)(batch["source"]), batch)
+
+    def ensemble_traits(self) -> dict[str, object]:
+        loss = self.config.loss
+        timing = {"delayed_duration_target": loss.delayed_duration_target} if loss.duration_prediction else {}
+        return timing | {
+            "channels or dictionaries": self.dictionaries,
+            "add_bos_token": self.config.data.add_bos_token,
+            "output_dictionary_size": self.config.data.output_dictionary_size,
+            "cross-channel prediction": self.criterion.heads,
+        }
+
+    def counts(self, batch: Inputs) -> Stats:
+        return self.criterion.counts(batch)
+
+    def loss(self, sums: Stats, counts: Stats, step: Any = None) -> Any:
+        return self.criterion.objective(sums, counts, step)
+
+    def metrics(self, sums: Stats, counts: Stats) -> Metrics:
+        return self.criterion.metrics(sums, counts)
+
+    def nll_and_symbols(self, metrics: Metrics) -> tuple[float, int]:
+        """A model trained on edges alone may well score the other frames badly."""
+        return min(metrics["next_nll"], metrics.get("edge_nll", math.inf)), self.predicted
 
     @classmethod
     def dictionary_folder(cls, data: DataConfig) -> Path | None:
@@ -76,7 +119,7 @@ class Dialogue(Task):
         return as_json(model) | widths | {"decoder_cross_layers": model.cross_layers}
 
     @classmethod
-    def for_training(cls, config: Any, numerics: Numerics, run: Run, parent: Checkpoint | None) -> Training:
+    def for_training(cls, config: Any, backend: Backend, run: Run, parent: Checkpoint | None) -> Training:
         data, folders = config.data, config.data.folders()
         channels = data.find_channels(folders[0])
         if not run.saved:  # a run that began with such options goes on with them
@@ -101,24 +144,15 @@ class Dialogue(Task):
             assets[_SYMBOLS] = inherited[_SYMBOLS]
         elif set(known_speakers(channels, units.side_channels)) != _sharing_dictionary(channels, folders[0], inherited):
             assets[_SYMBOLS] = _channel_symbols(corpora, dictionaries, inherited.get(_SYMBOLS, {}))
-        task = cls(config, assets, numerics)
+        task = cls(config, assets, backend)
 
-        def source(frames: corpus.Corpus, split: str, max_tokens: int, skip: bool) -> Source:
-            blocks = data.blocks(frames, split, config.train.seed, 0, task.context)
-            return task.source(blocks, frames.name, max_tokens, task.context, skip=skip)
-
-        update_frames = data.max_tokens * config.train.update_freq
-        sources = [source(frames, data.train_subset, update_frames, skip=True) for frames in corpora]
+        sources = [task._source(data, frames, data.train_subset, training=True) for frames in corpora]
         validation, shown = None, corpora[0]
         if held_out and data.valid_subset:
-            shown, budget = corpus.Corpus(held_out, dictionaries, origin), max(data.max_tokens, task.context)
-            validation = source(shown, data.valid_subset, budget, data.skip_invalid_size_inputs_valid_test)
-        prompts = map(Codec(dictionaries).decode, opening_frames(shown, min(task.context // 2, 250)))
+            shown = corpus.Corpus(held_out, dictionaries, origin)
+            validation = task._source(data, shown, data.valid_subset, training=False)
+        prompts = map(RecordTokenizer(dictionaries).decode, opening_frames(shown, min(task.context // 2, 250)))
         return Training(task, sources, validation, "".join(json.dumps(prompt) + "\n" for prompt in prompts))
-
-    @classmethod
-    def load(cls, checkpoints: Sequence[Checkpoint], numerics: Numerics) -> DialogueModel:
-        return DialogueModel([cls.restore(checkpoint, numerics) for checkpoint in checkpoints], checkpoints)
 
     @classmethod
     def from_fairseq(cls, checkpoint: FairseqCheckpoint, data: Path | None) -> Checkpoint:
@@ -141,11 +175,20 @@ class Dialogue(Task):
                 row &= np.isin(dictionary.symbols, [symbol for name in sharing for symbol in seen[name]])
         return own
 
-    def sums(self, params: Params, batch: Any, noise: Noise | None) -> Stats:
-        model = self.blueprint.bind(params)
-        return self.criterion.sums(model.predict(model(batch["source"], noise=noise)[0]), batch)
+    def source(self, data: DataConfig, split: str, *, training: bool) -> Source:
+        shards = data.open(data.folders()[0], split, self.channels)
+        return self._source(
+            data, corpus.Corpus(shards, self.dictionaries, "the model's dictionary"), split, training=training
+        )
 
-    def source(self, blocks: Blocks, name: str, max_tokens: int, limit: int, *, skip: bool) -> Source:
+    def _source(self, data: DataConfig, frames: corpus.Corpus, split: str, *, training: bool) -> Source:
+        train = self.config.train
+        budget = data.max_tokens * train.update_freq if training else max(data.max_tokens, self.context)
+        skip = training or data.skip_invalid_size_inputs_valid_test
+        blocks = data.blocks(frames, split, train.seed, 0, self.context)
+        return self.block_source(blocks, frames.name, budget, self.context, skip=skip)
+
+    def block_source(self, blocks: Blocks, name: str, max_tokens: int, limit: int, *, skip: bool) -> Source:
         check_lengths(blocks, limit, name, skip=skip)
         examples = DialogueExamples(
             blocks, self.config.loss.delayed_duration_target, self.config.loss.max_target_durations
@@ -192,7 +235,7 @@ def _channel_symbols(
     return {name: sorted({*own, *parents.get(name, ())}) for name, own in zip(dictionaries, found, strict=True)}
 
 
-def _open_validation(data: DataConfig, folder: Path, channels: Sequence[str]) -> corpus.Split:
+def _open_validation(data: DataConfig, folder: Path, channels: Sequence[str]) -> corpus.ChannelShards:
     if data.valid_subset is None:
         return {}
     if data.valid_subset != DataConfig.valid_subset:

@@ -10,18 +10,19 @@ import numpy as np
 
 from unitjax.analysis.report import Report
 from unitjax.analysis.turns import activity, rate_of, silent_symbols, turn_taking
-from unitjax.command_options import Continuations
+from unitjax.core.errors import UserError
+from unitjax.core.files import PathLike
 from unitjax.data import corpus
 from unitjax.data.activity import speaking_in
 from unitjax.data.channels import SideChannels, all_speakers, check_side_channels, side_channels_among
 from unitjax.data.dialogue import DataConfig
-from unitjax.data.dictionary import Dictionary
-from unitjax.data.lines import locate
+from unitjax.data.formats.dictionary import Dictionary
+from unitjax.data.formats.json_lines import read_records
+from unitjax.data.formats.lines import locate
+from unitjax.data.formats.units import FRAME_RATE, Units
 from unitjax.data.recordings import channel_names, find_recordings, is_audio, read_each, survey
-from unitjax.data.records import UnitRecord, channel_rows, read_records, speakers_of, units_of, with_folder_units
-from unitjax.data.units import FRAME_RATE, Units
-from unitjax.errors import UserError
-from unitjax.files import PathLike
+from unitjax.data.records import UnitRecord, channel_rows, speakers_of, units_of, with_folder_units
+from unitjax.tasks.dialogue.flags import Continuations
 
 if TYPE_CHECKING:
     from unitjax.tasks.dialogue.model import DialogueModel
@@ -109,8 +110,8 @@ def compare_turns(
     silent, rate = _silent(silent_units, units, list(model.dictionaries.values())), units.frame_rate or FRAME_RATE
     start = min(model.context // 2, 500) if settings.prompt_frames is None else settings.prompt_frames
     excerpts = list(_excerpts(frames, start, settings))
-    prompts = [model.codec.decode(excerpt[:, :start]) for excerpt in excerpts]
-    sets = {"real": list(map(model.codec.decode, excerpts))}
+    prompts = [model.tokenizer.decode(excerpt[:, :start]) for excerpt in excerpts]
+    sets = {"real": list(map(model.tokenizer.decode, excerpts))}
     shared = {"frames": settings.frames, "top_k": settings.top_k, "top_p": settings.top_p, "seed": settings.seed}
     for temperature in settings.temperatures:
         sets[f"T = {temperature:g}"] = model.sample(prompts, temperature=temperature, **shared)

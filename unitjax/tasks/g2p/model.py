@@ -5,31 +5,30 @@ import heapq
 import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from unitjax import runtime, scoring
-from unitjax.command_options import PhonemeGeneration, PhonemeSearch
-from unitjax.data import lexicon
-from unitjax.data.collate import few_shapes, filled
-from unitjax.data.examples import NothingLeft
-from unitjax.data.lines import Lines
-from unitjax.data.plan import Batch
-from unitjax.data.records import is_record, read_records
+from unitjax.analysis import scoring
+from unitjax.backend import runtime
+from unitjax.backend.sharding import AcrossRows
+from unitjax.core.errors import UserError
+from unitjax.core.files import PathLike, in_groups, json_line, peek
+from unitjax.data.batching.collate import few_shapes, filled
+from unitjax.data.batching.examples import NothingLeft
+from unitjax.data.batching.plan import Batch
+from unitjax.data.formats import lexicon
+from unitjax.data.formats.json_lines import is_record, read_records
+from unitjax.data.formats.lines import Lines
 from unitjax.decode.ctc import NO_LABEL, prefix_search
-from unitjax.errors import UserError
-from unitjax.files import PathLike, in_groups, json_line, peek
 from unitjax.models.losses import emissions
 from unitjax.models.parameters import Params
-from unitjax.sharding import AcrossRows
-from unitjax.tasks.base import TrainedModel, as_list
+from unitjax.tasks.g2p.flags import PhonemeGeneration, PhonemeSearch
+from unitjax.tasks.g2p.task import GraphemeToPhoneme
+from unitjax.tasks.trained_model import TrainedModel, as_list
 from unitjax.training.checkpoints import Checkpoint
-
-if TYPE_CHECKING:
-    from unitjax.tasks.g2p.task import GraphemeToPhoneme
 
 log = logging.getLogger(__name__)
 
@@ -42,10 +41,10 @@ class Pronunciation(NamedTuple):
 class PhonemeModel(TrainedModel):
     """Pronounces words or sentences."""
 
-    task: "GraphemeToPhoneme"
+    task: GraphemeToPhoneme
 
-    def __init__(self, task: "GraphemeToPhoneme", checkpoint: Checkpoint):
-        super().__init__(task, checkpoint)
+    def __init__(self, tasks: Sequence[GraphemeToPhoneme], checkpoints: Sequence[Checkpoint]):
+        super().__init__(tasks, checkpoints)
         self._decode_batch = AcrossRows(self._decode, self._mesh, static=("beam",))
         self._reported: set[str] = set()
 
@@ -85,7 +84,12 @@ class PhonemeModel(TrainedModel):
             log.warning("%s There is no loss.", error)
             return {"loss": None, **rates, "words": len(references)}
         left_out = {"left_out_of_loss": source.examples.selection.dropped}  # type: ignore[attr-defined]
-        return {"loss": self._evaluator(self._params, source)["loss"], **rates, "words": len(references), **left_out}
+        return {
+            "loss": self._evaluator(self._member_params, source)["loss"],
+            **rates,
+            "words": len(references),
+            **left_out,
+        }
 
     def output_lines(self, path: Path, options: PhonemeGeneration) -> Iterator[str]:
         """What follows a tab, as in a lexicon, is not pronounced."""
@@ -117,7 +121,7 @@ class PhonemeModel(TrainedModel):
         def decode(batch: Batch) -> Any:
             rows = filled(batch)
             arrays = {"source": lines.take(rows, batch.width, fill=0), "source_lengths": lines.lengths(rows)}
-            return self._decode_batch(arrays, self._params, beam=options.beam)
+            return self._decode_batch(arrays, self.params, beam=options.beam)
 
         batches = few_shapes(lines.sizes, budget, self._mesh.size, 8, budget, by_length=True)
         in_order = (

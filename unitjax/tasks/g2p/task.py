@@ -4,31 +4,32 @@ import logging
 from typing import Any
 
 import jax
+from flax import nnx
 
+from unitjax.backend.plain import Backend
+from unitjax.data.batching.pipeline import Source
+from unitjax.data.batching.plan import Order
 from unitjax.data.g2p import CtcExamples, DataConfig, Graphemes, Phonemes, check_alphabets, find_alphabets
-from unitjax.data.pipeline import Source
-from unitjax.data.plan import Order
 from unitjax.models.conformer import CtcConformer
-from unitjax.models.dropout import Noise
+from unitjax.models.layers.dropout import DropoutRng
 from unitjax.models.losses import Stats, ctc, ctc_errors
-from unitjax.models.numerics import Numerics
-from unitjax.models.parameters import Blueprint, Params
-from unitjax.tasks.base import Assets, RowTask
+from unitjax.models.parameters import Params
+from unitjax.tasks.base import Assets, Task
 from unitjax.tasks.g2p import Config
-from unitjax.tasks.g2p.model import PhonemeModel
 
 log = logging.getLogger(__name__)
 
 
-class GraphemeToPhoneme(RowTask):
-    Config, Model = Config, PhonemeModel
+class GraphemeToPhoneme(Task):
+    Config = Config
 
-    def __init__(self, config: Any, assets: Assets, numerics: Numerics):
-        super().__init__(config, assets, numerics)
+    def __init__(self, config: Any, assets: Assets, backend: Backend):
+        super().__init__(config, assets, backend)
         self.graphemes = Graphemes(config.data, assets["graphemes"], assets.get("normal_form"))
         self.phonemes = Phonemes(assets)
-        sizes = self.graphemes.size, self.phonemes.blank + 1
-        self.blueprint = Blueprint(lambda rngs: CtcConformer(config.model, *sizes, numerics, rngs))
+
+    def build(self, rngs: nnx.Rngs) -> CtcConformer:
+        return CtcConformer(self.config.model, self.graphemes.size, self.phonemes.blank + 1, self.backend, rngs)
 
     @classmethod
     def gather_assets(cls, config: Any, inherited: Assets | None) -> Assets:
@@ -53,18 +54,18 @@ class GraphemeToPhoneme(RowTask):
     def example_input(self, split: str) -> str:
         return "".join(f"{entry.graphemes}\n" for entry in self.config.data.entries(split)[:8])
 
-    def logits(self, params: Params, batch: Any, noise: Noise | None) -> tuple[jax.Array, jax.Array]:
+    def logits(self, params: Params, batch: Any, rng: DropoutRng | None) -> tuple[jax.Array, jax.Array]:
         """With each row's number of CTC frames."""
         lengths = batch["source_lengths"]
         frames = (lengths - self.graphemes.closing).clip(0) * self.config.model.repeat
-        return self.blueprint.bind(params)(batch["source"], lengths, noise), frames
+        return self.bind(params)(batch["source"], lengths, rng), frames
 
     def counts(self, batch: Any) -> Stats:
         return {"labels": batch["target_lengths"], "positions": batch["source_lengths"]}
 
-    def sums(self, params: Params, batch: Any, noise: Noise | None) -> Stats:
-        inputs = (*self.logits(params, batch, noise), batch["target"], batch["target_lengths"], self.phonemes.blank)
-        return {"loss": ctc(*inputs)[0]} | ({"errors": ctc_errors(*inputs)} if noise is None else {})
+    def sums(self, params: Params, batch: Any, rng: DropoutRng | None) -> Stats:
+        inputs = (*self.logits(params, batch, rng), batch["target"], batch["target_lengths"], self.phonemes.blank)
+        return {"loss": ctc(*inputs)[0]} | ({"errors": ctc_errors(*inputs)} if rng is None else {})
 
     def loss(self, sums: Stats, counts: Stats, step: Any = None) -> Any:
         return sums["loss"] / counts["labels"].clip(1)

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from unitjax import scoring
-from unitjax.data.dictionary import Dictionary
-from unitjax.data.speech_config import SpeechConfig
+from unitjax.analysis import scoring
+from unitjax.data.formats.dictionary import Dictionary
+from unitjax.data.formats.speech_config import SpeechConfig
 from unitjax.interop.fairseq import FairseqCheckpoint
 from unitjax.tasks.speech import TARGET_TABLE, SpeechTask
 from unitjax.tasks.speech_to_text import Config

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from unitjax import scoring
-from unitjax.data.dictionary import SPECIALS, Dictionary
-from unitjax.data.speech_config import SpeechConfig, SpeechToUnitConfig
-from unitjax.errors import UserError
+from unitjax.analysis import scoring
+from unitjax.core.errors import UserError
+from unitjax.data.formats.dictionary import SPECIALS, Dictionary
+from unitjax.data.formats.speech_config import SpeechConfig, SpeechToUnitConfig
 from unitjax.interop.fairseq import FairseqCheckpoint
 from unitjax.tasks.base import Assets, parse_dictionaries
 from unitjax.tasks.speech import TARGET_TABLE, SpeechTask

@@ -3,18 +3,22 @@
 import dataclasses
 from typing import ClassVar
 
+from unitjax.core.options import options
 from unitjax.data.text_to_unit import DataConfig
-from unitjax.models.fastspeech_config import LossConfig, ModelConfig
-from unitjax.options import options
-from unitjax.training.config import OptimizerConfig, TrainConfig
+from unitjax.models.configs.fastspeech import LossConfig, ModelConfig
+from unitjax.tasks.config import Commands, TaskConfig
+from unitjax.tasks.text_to_unit.flags import COMMANDS
+from unitjax.training.config import OptimizerConfig as OptimizerConfig
+from unitjax.training.config import TrainConfig as TrainConfig
 
 
 @options
-class Config:
+class Config(TaskConfig):
+    """The options of a run, by group."""
+
     task: ClassVar[str] = "text_to_unit"
+    commands: ClassVar[Commands] = COMMANDS
 
     data: DataConfig = dataclasses.field(default_factory=DataConfig)
     model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
     loss: LossConfig = dataclasses.field(default_factory=LossConfig)
-    optimizer: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)
-    train: TrainConfig = dataclasses.field(default_factory=TrainConfig)

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from unitjax.command_options import ChainOptions, Prosody
-from unitjax.data.lexicon import read_entries
+from unitjax.core.errors import UserError
+from unitjax.core.files import PathLike, in_groups
+from unitjax.core.options import changed_values
+from unitjax.data.formats.lexicon import read_entries
 from unitjax.data.text_to_unit import speaker_pool
-from unitjax.errors import UserError
-from unitjax.files import PathLike, in_groups
-from unitjax.options import changed_values
-from unitjax.tasks import registry
+from unitjax.tasks import loading, registry
+from unitjax.tasks.text_to_unit.flags import ChainOptions, Prosody
 
 log = logging.getLogger(__name__)
 
@@ -164,7 +164,7 @@ def _key(text: str) -> str:
 
 
 def _loaded(model: Any, task: str) -> Any:
-    loaded = registry.load(model) if isinstance(model, str | os.PathLike) else model
-    if loaded.config.task != task:
+    loaded = loading.load(model) if isinstance(model, str | os.PathLike) else model
+    if not isinstance(loaded, registry.find(task).model):
         raise UserError(f"{model} is a {loaded.config.task} model, where a {task} model is needed.")
     return loaded

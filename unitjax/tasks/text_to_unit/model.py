@@ -3,27 +3,25 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from unitjax import runtime
-from unitjax.command_options import Prosody, UnitEvaluation
-from unitjax.data.collate import few_shapes, filled, stack
-from unitjax.data.dictionary import Dictionary
-from unitjax.data.manifest import Manifest
-from unitjax.data.plan import Batch
-from unitjax.data.text_to_unit import Reader, Rows
-from unitjax.errors import UserError
-from unitjax.files import PathLike, json_line
-from unitjax.options import refuse_set
-from unitjax.sharding import AcrossRows
-from unitjax.tasks.base import TrainedModel, as_list
+from unitjax.backend import runtime
+from unitjax.backend.sharding import AcrossRows
+from unitjax.core.errors import UserError
+from unitjax.core.files import PathLike, json_line
+from unitjax.core.options import refuse_set
+from unitjax.data.batching.collate import few_shapes, filled, stack
+from unitjax.data.batching.plan import Batch
+from unitjax.data.formats.dictionary import Dictionary
+from unitjax.data.formats.manifest import Manifest
+from unitjax.data.text_to_unit import PhoneRows, Reader
 from unitjax.tasks.dictionary_check import warn_if_guessing
+from unitjax.tasks.text_to_unit.flags import Prosody, UnitEvaluation
+from unitjax.tasks.text_to_unit.task import TextToUnit
+from unitjax.tasks.trained_model import TrainedModel, as_list
 from unitjax.training.checkpoints import Checkpoint
-
-if TYPE_CHECKING:
-    from unitjax.tasks.text_to_unit.task import TextToUnit
 
 MAX_FRAMES = 2**15  # of one output: eleven minutes at 50 Hz
 _ROWS_AT_ONCE = 1024  # whose phones' states wait on the host
@@ -37,11 +35,11 @@ class Spoken(NamedTuple):
 class UnitModel(TrainedModel):
     """An input is a string of phones, or a dict of "tgt_text" and other manifest columns."""
 
-    task: "TextToUnit"
+    task: TextToUnit
 
-    def __init__(self, task: "TextToUnit", checkpoint: Checkpoint):
-        super().__init__(task, checkpoint)
-        bind, units = task.blueprint.bind, task.assets["units"]
+    def __init__(self, tasks: Sequence[TextToUnit], checkpoints: Sequence[Checkpoint]):
+        super().__init__(tasks, checkpoints)
+        bind, units = self.task.bind, self.task.assets["units"]
         self._encode = AcrossRows(lambda batch, params, factors: bind(params).encode(batch, None, factors), self._mesh)
         self._decode = AcrossRows(lambda batch, params: bind(params).decode(*batch)[..., :units].argmax(-1), self._mesh)
 
@@ -53,8 +51,8 @@ class UnitModel(TrainedModel):
     def evaluate(self, data: PathLike | None = None, split: str = "valid", **options: Any) -> dict[str, Any]:
         """With the true durations, pitch and energy as input."""
         config = self._data(data, **dataclasses.asdict(UnitEvaluation(**options)))
-        metrics = self._evaluator(self._params, self.task.source(config, split, training=False))
-        warn_if_guessing(self._origin, metrics["nll"], self.task.assets["outputs"])
+        metrics = self._evaluator(self._member_params, self.task.source(config, split, training=False))
+        warn_if_guessing(self._origin, *self.task.nll_and_symbols(metrics))
         return metrics
 
     def output_lines(self, path: Path, options: Prosody) -> Iterator[str]:
@@ -70,7 +68,7 @@ class UnitModel(TrainedModel):
         refuse_set(options, {"pitch", "energy"} - {*self.config.model.contours}, "has no effect: this model has none")
         return self.task.reader(Dictionary.load(options.phone_names) if options.phone_names else None)
 
-    def _speak(self, rows: Rows, options: Prosody) -> Iterator[Spoken]:
+    def _speak(self, rows: PhoneRows, options: Prosody) -> Iterator[Spoken]:
         """Durations come first, so that the frames' shape is chosen to hold them all."""
         budget = options.max_tokens or runtime.inference_frames()
         for start in range(0, len(rows.phones), _ROWS_AT_ONCE):
@@ -84,12 +82,12 @@ class UnitModel(TrainedModel):
             for units, (_, durations) in zip(self._units(phones, budget), phones, strict=True):
                 yield Spoken(*(" ".join(map(str, x.tolist())) for x in (units, durations)))
 
-    def _phones(self, rows: Rows, indices: np.ndarray, options: Prosody, budget: int) -> list[tuple[Any, Any]]:
+    def _phones(self, rows: PhoneRows, indices: np.ndarray, options: Prosody, budget: int) -> list[tuple[Any, Any]]:
         """For each index, its phones' states and durations."""
 
         def encode(batch: Batch) -> tuple[np.ndarray, np.ndarray]:
             arrays = rows.read(np.where(filled(batch) < 0, -1, indices[filled(batch)]), batch.width, 0)
-            states, predicted = self._encode(arrays, self._params, {"pitch": options.pitch, "energy": options.energy})
+            states, predicted = self._encode(arrays, self.params, {"pitch": options.pitch, "energy": options.energy})
             frames = arrays.get("duration", np.expm1(predicted["duration"].clip(0, 20)))
             return states[:, 0], np.rint(frames / options.speed).astype(int)
 
@@ -100,7 +98,7 @@ class UnitModel(TrainedModel):
     def _units(self, phones: Sequence[tuple[Any, Any]], budget: int) -> list[np.ndarray]:
         def decode(batch: Batch) -> np.ndarray:
             frames = [np.repeat(*phones[index], 0) if index >= 0 else phones[0][0][:0] for index in filled(batch)]
-            return self._decode((stack(frames, batch.width)[:, None], np.array([*map(len, frames)])), self._params)
+            return self._decode((stack(frames, batch.width)[:, None], np.array([*map(len, frames)])), self.params)
 
         lengths = [durations.sum() for _, durations in phones]
         found = runtime.by_row(decode, few_shapes(lengths, budget, self._mesh.size, 64))

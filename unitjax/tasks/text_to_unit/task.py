@@ -6,46 +6,51 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
+from unitjax.backend.plain import Backend
+from unitjax.core.errors import UserError
 from unitjax.data import speech
-from unitjax.data.dictionary import Dictionary
-from unitjax.data.manifest import Manifest, table_text
-from unitjax.data.pipeline import Source
-from unitjax.data.plan import Order
-from unitjax.data.speech_config import TextToUnitConfig
+from unitjax.data.batching.pipeline import Source
+from unitjax.data.batching.plan import Order
+from unitjax.data.formats.dictionary import Dictionary
+from unitjax.data.formats.manifest import Manifest, table_text
+from unitjax.data.formats.speech_config import TextToUnitConfig
+from unitjax.data.formats.tokenizers import Tokenizer, embedded_model, tokenizer_differs
+from unitjax.data.formats.units import Units
 from unitjax.data.text_to_unit import AlignedExamples, DataConfig, Phones, Reader
-from unitjax.data.tokenizers import Tokenizer, embedded_model, tokenizer_differs
-from unitjax.data.units import Units
-from unitjax.errors import UserError
 from unitjax.interop import fasttext2unit
 from unitjax.interop.fairseq import FairseqCheckpoint
-from unitjax.models.dropout import Noise, split
 from unitjax.models.fastspeech import FastSpeech, Sizes, regulate
-from unitjax.models.linear import within
-from unitjax.models.losses import Stats, cross_entropy
-from unitjax.models.numerics import Numerics
-from unitjax.models.parameters import Blueprint, Params
-from unitjax.models.speaker import Speakers
-from unitjax.tasks.base import Assets, RowTask, dictionary_assets, manifest
+from unitjax.models.layers.dropout import DropoutRng, split
+from unitjax.models.layers.linear import within
+from unitjax.models.layers.speaker import Speakers
+from unitjax.models.losses import Metrics, Stats, cross_entropy
+from unitjax.models.parameters import Params
+from unitjax.tasks.base import Assets, Task, dictionary_assets, manifest
 from unitjax.tasks.text_to_unit import Config
-from unitjax.tasks.text_to_unit.model import UnitModel
 from unitjax.training.checkpoints import Checkpoint
 
 log = logging.getLogger(__name__)
 
 
-class TextToUnit(RowTask):
-    Config, Model = Config, UnitModel
+class TextToUnit(Task):
+    Config = Config
     pass_scale, writes_units = 8, True
 
-    def __init__(self, config: Any, assets: Assets, numerics: Numerics):
-        super().__init__(config, assets, numerics)
+    def __init__(self, config: Any, assets: Assets, backend: Backend):
+        super().__init__(config, assets, backend)
         self.settings, speakers = TextToUnitConfig.model_validate(assets["settings"]), None
         if assets["speakers"] or assets["speaker_width"]:
             speakers = Speakers(assets["speaker_width"] or config.model.speaker_embed_dim, len(assets["speakers"]))
         ranges = {name: self.settings.span(name) for name in config.model.contours}
-        sizes = Sizes(len(self.dictionaries["phones"]), assets["outputs"], speakers, ranges)
-        self.blueprint = Blueprint(lambda rngs: FastSpeech(config.model, sizes, numerics, rngs))
+        self._sizes = Sizes(len(self.dictionaries["phones"]), assets["outputs"], speakers, ranges)
+
+    def build(self, rngs: nnx.Rngs) -> FastSpeech:
+        return FastSpeech(self.config.model, self._sizes, self.backend, rngs)
+
+    def nll_and_symbols(self, metrics: Metrics) -> tuple[float, int]:
+        return metrics["nll"], self.assets["outputs"]
 
     @classmethod
     def inherit(cls, config: Any, parent: Assets) -> Assets:
@@ -144,15 +149,15 @@ class TextToUnit(RowTask):
     def counts(self, batch: Any) -> Stats:
         return {"frames": batch["target_lengths"], "phones": batch["source_lengths"]}
 
-    def outputs(self, params: Params, batch: Any, noise: Noise | None) -> tuple[Any, dict[str, Any]]:
+    def outputs(self, params: Params, batch: Any, rng: DropoutRng | None) -> tuple[Any, dict[str, Any]]:
         """The logits and the predictions for each phone, given the true durations."""
-        model, (encoder_noise, decoder_noise) = self.blueprint.bind(params), split(noise, 2)
-        states, predicted = model.encode(batch, encoder_noise)
+        model, (encoder_rng, decoder_rng) = self.bind(params), split(rng, 2)
+        states, predicted = model.encode(batch, encoder_rng)
         frames = regulate(states, batch["duration"], batch["target"].shape[1])
-        return model.decode(frames, batch["target_lengths"], decoder_noise), predicted
+        return model.decode(frames, batch["target_lengths"], decoder_rng), predicted
 
-    def sums(self, params: Params, batch: Any, noise: Noise | None) -> Stats:
-        logits, predicted = self.outputs(params, batch, noise)
+    def sums(self, params: Params, batch: Any, rng: DropoutRng | None) -> Stats:
+        logits, predicted = self.outputs(params, batch, rng)
         values = cross_entropy(logits, batch["target"], self.config.loss.label_smoothing)
         by_phone = {
             "duration_mae": jnp.abs(jnp.round(jnp.expm1(predicted["duration"].clip(0, 20))) - batch["duration"])

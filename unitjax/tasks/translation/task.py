@@ -1,27 +1,25 @@
-"""Translation's dictionaries, data and scores, and its trained model."""
+"""Translation's dictionaries, data and scores."""
 
-import functools
 import itertools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from flax import nnx
 
-from unitjax import scoring
-from unitjax.command_options import SequenceGeneration
+from unitjax.analysis import scoring
+from unitjax.core.errors import UserError
+from unitjax.core.options import refuse_set
 from unitjax.data import corpus, generated, pairs
+from unitjax.data.batching.sequences import SequenceSplit
+from unitjax.data.formats.tokenizers import join_subwords
 from unitjax.data.pairs import DataConfig, Pair, Sentences
-from unitjax.data.sequences import Split
-from unitjax.errors import UserError
-from unitjax.files import in_groups, json_line
 from unitjax.interop import direction, transformer
-from unitjax.interop.fairseq import FairseqCheckpoint
+from unitjax.interop.fairseq import FairseqCheckpoint, Languages
 from unitjax.models.encoder_decoder import EncoderDecoder, TokenDecoder, TokenEncoder
-from unitjax.options import refuse_set
-from unitjax.tasks.base import Assets, as_list, dictionary_assets, manifest
-from unitjax.tasks.sequence import SequenceModel, SequenceTask, numbered
+from unitjax.tasks.base import Assets, dictionary_assets, manifest
+from unitjax.tasks.sequence import SequenceTask
 from unitjax.tasks.translation import Config, ModelConfig
 from unitjax.training.checkpoints import Checkpoint
 
@@ -31,35 +29,8 @@ _SIDES = ("source", "target")
 _ORIGIN = "the model's dictionary"
 
 
-class TranslationModel(SequenceModel):
-    """Its inputs are sentences, tokenised as its training data was."""
-
-    def output_lines(self, path: Path, options: SequenceGeneration) -> Iterator[str]:
-        prefixes = options.read_prefixes(sum(1 for _ in pairs.input_lines(path))) if options.prefixes else None
-        for first, lines in in_groups(pairs.input_lines(path)):
-            sources = Sentences.encode(
-                lines, self.dictionaries["source"], functools.partial(_line, path, first), refuse=not first
-            )
-            own = prefixes and prefixes[first : first + len(lines)]
-            for number, hypotheses in enumerate(
-                self._run(sources, options, own, first * (options.samples or 1)), first
-            ):
-                if options.nbest or options.samples:
-                    yield from (
-                        json_line({"line": number + 1} | each) for each in numbered(hypotheses, options, "text")
-                    )
-                else:
-                    yield hypotheses[0].text
-
-    def _sources(self, inputs: Sequence[Any], options: dict[str, Any]) -> Sentences:
-        texts = as_list(inputs)
-        if not all(isinstance(text, str) for text in texts):
-            raise UserError("Each sentence must be a string.")
-        return Sentences.encode(texts, self.dictionaries["source"], lambda index: f"Sentence {index + 1}")
-
-
 class Translation(SequenceTask):
-    Config, Model = Config, TranslationModel
+    Config = Config
     blank_size = 1  # the end symbol
 
     @classmethod
@@ -91,30 +62,39 @@ class Translation(SequenceTask):
             str(checkpoint.path), manifest(config, assets), transformer.read_params(checkpoint, config.model)
         )
 
+    @classmethod
+    def check_direction(cls, checkpoint: Checkpoint, languages: Languages) -> None:
+        pair = Pair(*checkpoint.manifest["assets"]["languages"])
+        if not pair.agrees_with(*languages):
+            raise UserError(
+                f"{checkpoint.origin} records that it translates {pair.source} to {pair.target}. "
+                "Leave out source_lang and target_lang."
+            )
+
     def prepare(self) -> None:
         self.subwords = self.config.data.post_process
 
     def build(self, rngs: nnx.Rngs) -> EncoderDecoder:
         model, (sources, targets) = self.config.model, (len(self.dictionaries[side]) for side in _SIDES)
-        encoder = TokenEncoder(model, sources, self.numerics, rngs)
+        encoder = TokenEncoder(model, sources, self.backend, rngs)
         return EncoderDecoder(
-            encoder, TokenDecoder(model, targets, model.encoder_embed_dim, self.numerics, rngs), (), rngs
+            encoder, TokenDecoder(model, targets, model.encoder_embed_dim, self.backend, rngs), (), rngs
         )
 
     def has_split(self, data: DataConfig, split: str) -> bool:
         return any(pairs.open_sides(data.folder(generated.language_pair), split, self._pair, data.dataset_impl))
 
-    def open(self, data: DataConfig, split: str, *, training: bool) -> Split:
+    def open(self, data: DataConfig, split: str, *, training: bool) -> SequenceSplit:
         sources, targets = _open(data, split, self._pair)
         return pairs.paired(
             data,
             Sentences.of_shards(sources, self.dictionaries["source"], _ORIGIN),
             pairs.as_lines(targets, self.dictionaries["target"], _ORIGIN),
-            lambda: [pairs.join_subwords(line, data.post_process) for line in pairs.written_lines(targets)],
+            lambda: [join_subwords(line, data.post_process) for line in pairs.written_lines(targets)],
         )
 
     def decode(self, ids: Any) -> str:
-        return pairs.join_subwords(super().decode(ids), self.config.data.post_process)
+        return join_subwords(super().decode(ids), self.config.data.post_process)
 
     def score(self, outputs: Sequence[str], references: Sequence[str], tokenizer: str | None) -> dict[str, Any]:
         untokenized = self.config.data.post_process == "sentencepiece"
@@ -141,7 +121,3 @@ def _open(data: DataConfig, split: str, pair: Pair) -> tuple[list[Any], list[Any
     if split == data.train_subset:
         corpus.refuse_shard_gap(folder, split, pair, len(sides[0]))
     return sides
-
-
-def _line(path: Path, first: int, index: int) -> str:
-    return f"{path}, line {first + index + 1}"

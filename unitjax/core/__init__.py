@@ -1,0 +1,1 @@
+"""Errors, option types, and reading and writing files: what every other part builds on."""

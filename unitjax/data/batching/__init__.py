@@ -1,0 +1,1 @@
+"""From examples to batches: the plan, padding, targets and the Grain pipeline."""

@@ -1,0 +1,1 @@
+"""The options of each network. They import no JAX, so that --help is answered at once."""

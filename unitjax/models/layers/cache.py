@@ -1,0 +1,43 @@
+"""The key-value cache.
+
+A row's cache is a pool of slots in no particular order. Each query says which slots it sees, so beams
+and samples of one prompt share a row, and choosing among them never moves a key.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+
+class Slots(NamedTuple):
+    """Where a chunk of frames goes in the cache, and what it attends to."""
+
+    write: Array  # [row, frame]
+    visible: Array  # [row, frame, slot]
+
+    def for_keys(self, per_frame: int) -> "Slots":
+        """The same, in a cache that has several keys to a frame."""
+        write = self.write[..., None] * per_frame + jnp.arange(per_frame)
+        return Slots(write.reshape(len(write), -1), jnp.repeat(self.visible, per_frame, -1))
+
+
+class KeyValues(NamedTuple):
+    """One attention's cache, [row, head, slot, d], as `Backend.to_cache` gives it."""
+
+    keys: Array
+    values: Array
+
+    def write(self, entries: "KeyValues", slots: Array | None) -> "KeyValues":
+        """Stores [row, head, frame, d] in the given slots, or else from slot 0 on."""
+
+        def put(pool: Array, new: Array) -> Array:
+            if slots is None:
+                return lax.dynamic_update_slice_in_dim(pool, new, 0, axis=2)
+            return jax.vmap(lambda row, at, x: row.at[:, at].set(x, unique_indices=True))(pool, slots, new)
+
+        return KeyValues(*map(put, self, entries))
+
+
+LayerCache = dict[str, KeyValues]  # by attention: "self", and "cross" or "memory"

@@ -1,3 +1,0 @@
-from unitjax.backend.plain import Backend
-
-Numerics = Backend

@@ -1,0 +1,28 @@
+"""The flags of speech to text in the commands."""
+
+import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
+
+from unitjax.core.options import (
+    options,
+)
+from unitjax.data.preparation.options import (
+    SpeechPreparation,
+)
+from unitjax.tasks.config import Commands
+from unitjax.tasks.sequence_flags import SequenceEvaluation, SpeechGeneration
+
+
+@options
+class Preparation(SpeechPreparation):
+    __doc__ = SpeechPreparation.__doc__
+
+    def run(self, data: Path) -> Iterator[str]:
+        from unitjax.data.formats.speech_config import SpeechConfig
+        from unitjax.data.preparation.manifests import prepare_manifests
+
+        return prepare_manifests(SpeechConfig, {"vocab_filename": "tgt_text"}, data, **dataclasses.asdict(self))
+
+
+COMMANDS = Commands(SpeechGeneration, SequenceEvaluation, Preparation, "utterances.tsv", ("--output=texts.jsonl",))
