@@ -88,7 +88,7 @@ def test_the_number_of_heads_is_not_guessed(source, data):
     checkpoint = FairseqCheckpoint(source)
     del checkpoint.settings["decoder_attention_heads"]
     with pytest.raises(UserError, match="does not record decoder_attention_heads"):
-        find(checkpoint.task()).from_fairseq(checkpoint, data)
+        find(checkpoint.task()).task.from_fairseq(checkpoint, data)
 
 
 def test_a_direction_comes_from_the_file_the_user_the_sizes_or_the_names_but_never_the_alphabet(tmp_path):

@@ -1,6 +1,7 @@
 """Which phones reach the text-to-unit model. Its stand-in returns them as they are."""
 
 from types import SimpleNamespace as Stub
+from unittest.mock import Mock
 
 import pytest
 
@@ -8,6 +9,7 @@ from unitjax import UserError
 from unitjax.data.formats.dictionary import Dictionary
 from unitjax.data.text_to_unit import Phones
 from unitjax.tasks.text_to_unit.chain import text_to_units
+from unitjax.tasks.text_to_unit.model import UnitModel
 
 NOISES = "!SIL\tSIL\n<UNK>\tSPN\n[laughter]\tLAU\n"
 
@@ -15,11 +17,7 @@ NOISES = "!SIL\tSIL\n<UNK>\tSPN\n[laughter]\tLAU\n"
 def phones_of(folder, lexicon, sentences, **options):
     phones = Phones(Dictionary((phone, 1) for phone in "ABC"), tokenizer=None)
     reader = Stub(phones=phones, speakers=(), speaker_width=None, settings=Stub(prepend_tgt_lang_tag=False))
-    model = Stub(
-        config=Stub(task="text_to_unit"),
-        reader=lambda _: reader,
-        generate=lambda rows: [Stub(unit=row["tgt_text"]) for row in rows],
-    )
+    model = Mock(UnitModel, reader=lambda _: reader, generate=lambda rows: [Stub(unit=x["tgt_text"]) for x in rows])
     (folder / "lexicon").write_text(lexicon)
     return list(text_to_units(sentences, model, folder / "lexicon", **options))
 

@@ -13,6 +13,7 @@ from unitjax.data.formats.units import Units
 from unitjax.data.preparation.binaries import prepare
 from unitjax.tasks.base import manifest
 from unitjax.tasks.dialogue.flags import DialogueGeneration
+from unitjax.tasks.dialogue.model import DialogueModel
 from unitjax.tasks.dialogue.task import Dialogue
 from unitjax.tasks.dialogue.turn_report import describe_turns
 from unitjax.training.checkpoints import Checkpoint
@@ -38,7 +39,8 @@ def untrained(tmp_path, changes, saved=None, parent=None):
 
 def loaded(task):
     zeros = {name: np.zeros(x.shape, x.dtype) for name, x in task.abstract_model.shapes.items()}
-    return Dialogue.load([Checkpoint("", manifest(task.config, task.assets), zeros)], Backend())
+    checkpoint = Checkpoint("", manifest(task.config, task.assets), zeros)
+    return DialogueModel([Dialogue.restore(checkpoint, Backend())], [checkpoint])
 
 
 def generated_symbols(task):

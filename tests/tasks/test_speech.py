@@ -9,8 +9,8 @@ import unitjax
 from tests.support import FIXTURES, read_json, read_jsonl, run
 from tests.tasks.sequence_support import assert_same_hypotheses, batch_of, close, forward
 from unitjax import UserError
-from unitjax.data.preparation.manifests import prepare_manifests
 from unitjax.tasks.loading import read_checkpoint
+from unitjax.tasks.speech_to_text.flags import Preparation
 from unitjax.tasks.speech_to_text.task import SpeechToText
 
 TEXT, UNITS = FIXTURES / "speech2text", FIXTURES / "speech2unit"
@@ -131,7 +131,11 @@ def test_preprocess_builds_the_missing_dictionaries_with_tags(tmp_path):
     config = unitjax.load_config("speech_to_text", {"data.path": folder})
     with pytest.raises(UserError, match="preprocess --task=speech_to_text"):
         SpeechToText.gather_assets(config, None)
-    list(prepare_manifests("speech_to_text", folder, ["test"], "config_lang_tag.yaml", 0, "multi.yaml"))
+    list(
+        Preparation(splits=("test",), config_yaml="config_lang_tag.yaml", multitask_config_yaml="multi.yaml").run(
+            folder
+        )
+    )
     assert (folder / "dict.txt").read_text().endswith("<lang:cy> 1\n<lang:en> 1\n")
     assert "\na " in "\n" + (folder / "again/dict.txt").read_text(encoding="utf-8")
 

@@ -57,7 +57,7 @@ def test_padding_changes_nothing_and_the_controls_act(folder):
     together, single = (jax.jit(task.sums)(params, each, None) for each in (batch, alone))
     jax.tree.map(lambda x, y: close(x[0], y[0]), together, single)
 
-    model = UnitModel(task, Checkpoint("", {}, params))
+    model = UnitModel([task], [Checkpoint("", {}, params)])
     row = {"tgt_text": "A B D", "speaker_embed": [1, 2, 3], "duration": "4 40 2"}
     (plain,), (fast,), (high,) = (model.generate([row], **options) for options in ({}, {"speed": 2}, {"pitch": -3}))
     assert (plain.duration, fast.duration) == ("4 40 2 0", "2 20 1 0") and len(plain.unit.split()) == 46

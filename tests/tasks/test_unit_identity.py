@@ -41,7 +41,7 @@ def test_the_identity_goes_from_the_folder_into_outputs_and_other_units_are_refu
     task, *_, example = prepared(unaware)  # a run from before the file was there resumes, and learns it
     zeros = {key: np.zeros(x.shape, x.dtype) for key, x in task.abstract_model.shapes.items()}
     checkpoint = Checkpoint("the model", manifest(config, task.assets), zeros)
-    model = task.load([checkpoint], Backend())
+    model = registry.find(name).model([task.restore(checkpoint, Backend())], [checkpoint])
     (tmp_path / "in.tsv").write_text("\n".join(example.splitlines()[:2]))
     (record,) = map(json.loads, model.output_lines(tmp_path / "in.tsv", options))
     assert record["about_units"] == {"frame_rate": 25, "silent_units": [0]}
