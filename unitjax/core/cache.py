@@ -34,8 +34,8 @@ _ENTRY = re.compile(r"[0-9a-f]{32}(-[0-9a-f]{16})?")  # digests of a source's pa
 
 
 def cached_folder(name: str, fill: Fill) -> Path:
-    """A small folder that the first process to need it fills. There are few of these, so they are never evicted."""
-    with _explaining():
+    """A named folder in the cache, which the first process to need it fills. These are small, and never evicted."""
+    with _cache_errors():
         folder = cache_folder(name)
         with filelock.FileLock(folder.with_name(f"{name}.lock")):
             _ensure_filled(folder, fill)
@@ -43,12 +43,12 @@ def cached_folder(name: str, fill: Fill) -> Path:
 
 
 def derived_folder(source: Path, version: int, fill: Fill) -> Path:
-    """A folder that `fill` makes from a text file, anew whenever that changes. It stays while this process runs."""
+    """A cache folder that `fill` makes from a file, anew when that changes. It is kept while this process runs."""
     status = source.stat()
     state = f"{version}-{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"
     name = f"{_digest(bytes(source.resolve()))[:32]}-{_digest(state.encode())[:16]}"
     limit = _limit() * (1 - _COMPILED_SHARE)
-    with _explaining(source):
+    with _cache_errors(source):
         entry = cache_folder("text") / name
         lease = _lease(entry.parent, os.getpid())
         with _entry_lock(entry):
@@ -68,7 +68,7 @@ def compiled_folder() -> Path | None:
     """The folder for JAX's compiled programs, trimmed to its share of the limit, or None if it cannot be written."""
     limit = _limit() * _COMPILED_SHARE
     try:
-        with _explaining():
+        with _cache_errors():
             folder = cache_folder("compiled")
             tempfile.TemporaryFile(dir=folder).close()
             _trim_programs(folder, limit)
@@ -79,7 +79,7 @@ def compiled_folder() -> Path | None:
 
 
 def cache_folder(name: str) -> Path:
-    """It is private, because compiled programs are executable."""
+    """Creates a subfolder of the cache. Only its owner can open it, because compiled programs are executable."""
     folder = _root() / name
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     return folder
@@ -90,7 +90,7 @@ def _root() -> Path:
 
 
 def _limit() -> float:
-    """In bytes."""
+    """The cache's size limit in bytes."""
     text = os.environ.get("UNITJAX_CACHE_GB") or _DEFAULT_GB
     with contextlib.suppress(ValueError):
         if float(text) >= 0:
@@ -137,7 +137,7 @@ class _Lease:
 
 @functools.cache
 def _lease(entries: Path, process: int) -> _Lease:
-    """A forked process gets its own."""
+    """This process's lease. `process` is only a cache key, so that a forked process gets its own."""
     return _Lease(entries)
 
 
@@ -150,7 +150,7 @@ def _drop_ended_leases(entries: Path) -> None:
 
 
 def _entry_lock(entry: Path, *, blocking: bool = True) -> filelock.BaseFileLock:
-    """Entries share 256 lock files, since one that another process may be waiting for cannot be deleted."""
+    """An entry's lock. Entries share 256 lock files, since one that a process may be waiting for cannot be deleted."""
     return filelock.FileLock(entry.with_name(f"{entry.name[:2]}.lock"), blocking=blocking)
 
 
@@ -164,7 +164,7 @@ def _evict(entry: Path) -> bool:
 
 
 def _trim_entries(folder: Path, limit: float) -> None:
-    """The least recently used go first."""
+    """Evicts the least recently used entries until the rest fit within `limit` bytes."""
     _drop_ended_leases(folder)
     sizes = {entry: _size(entry) for entry in folder.iterdir() if _ENTRY.fullmatch(entry.name)}
     total = sum(sizes.values())
@@ -174,7 +174,7 @@ def _trim_entries(folder: Path, limit: float) -> None:
 
 
 def _trim_programs(folder: Path, limit: float) -> None:
-    """The least recently read go first. A process holds its programs in memory, so it needs none of the files.
+    """Deletes the least recently read compiled programs. Running processes hold theirs in memory.
 
     JAX can bound the folder too, but then it stores nothing more once one of its own records of use is missing.
     """
@@ -191,7 +191,7 @@ def _trim_programs(folder: Path, limit: float) -> None:
 
 
 def _stamp(path: Path) -> list[int]:
-    """A file's size and time. One that is gone has negative ones."""
+    """A file's size and modification time, or -1 for both if it is gone."""
     try:
         status = path.stat()
     except FileNotFoundError:
@@ -208,8 +208,8 @@ def _digest(content: bytes) -> str:
 
 
 @contextlib.contextmanager
-def _explaining(source: Path | None = None) -> Iterator[None]:
-    """Blames the cache for a read-only or full disk, but not for a `source` that cannot be read."""
+def _cache_errors(source: Path | None = None) -> Iterator[None]:
+    """Reports an `OSError`, such as a full disk, as a problem with the cache, unless it came from reading `source`."""
     try:
         yield
     except OSError as error:

@@ -4,7 +4,7 @@ import difflib
 import importlib
 import shlex
 from collections.abc import Iterable
-from typing import Any
+from types import ModuleType
 
 
 class UserError(ValueError):
@@ -12,7 +12,7 @@ class UserError(ValueError):
 
 
 class Unreadable(UserError):
-    """One recording's fault, which need not stop a command that has others to read."""
+    """A recording that cannot be used. A command that has others to read may skip it."""
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
@@ -24,8 +24,8 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     return f"Choose from: {', '.join(by_lower_case.values())}."
 
 
-def optional(module: str, extra: str) -> Any:
-    """Imports a library that only an extra installs."""
+def optional(module: str, extra: str) -> ModuleType:
+    """Imports an optional dependency, or raises a `UserError` that says how to install its `extra`."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError:

@@ -12,11 +12,13 @@ from unitjax.core.errors import UserError
 
 T = TypeVar("T")
 PathLike = str | os.PathLike[str]
+Json = Any  # a value as parsed from JSON or YAML
+JsonObject = dict[str, Json]
 
 MAX_LINE_CHARACTERS = 2**27  # a week of speech on one line
 MAX_JSON_BYTES = 2**20
 _UNDECODED = re.compile("[\udc80-\udcff]")
-_POINTER = "version https://git-lfs"
+_LFS_POINTER = "version https://git-lfs"
 
 
 def read_lines(path: Path, *, keep_marks: bool = False) -> Iterator[str]:
@@ -26,7 +28,7 @@ def read_lines(path: Path, *, keep_marks: bool = False) -> Iterator[str]:
     which are dropped like the first unless `keep_marks` is set.
     """
     with path.open(encoding="utf-8-sig", errors="surrogateescape", newline="\n") as file:
-        for number, line in enumerate(_ended_lines(file), 1):
+        for number, line in enumerate(_split_lines(file), 1):
             if not line.isascii() and _UNDECODED.search(line):
                 raise UserError(f"{path}, line {number}: not UTF-8 text. Save the file as UTF-8.")
             if "\0" in line:
@@ -34,7 +36,7 @@ def read_lines(path: Path, *, keep_marks: bool = False) -> Iterator[str]:
                     f"{path}, line {number}: there is a NUL byte. If the file is UTF-16, save it as UTF-8; "
                     "otherwise it is damaged, or not text."
                 )
-            if number == 1 and line.startswith(_POINTER):
+            if number == 1 and line.startswith(_LFS_POINTER):
                 refuse_pointer(path)
             if len(line) >= MAX_LINE_CHARACTERS:
                 raise UserError(f"{path}, line {number}: longer than {MAX_LINE_CHARACTERS:,} characters.")
@@ -47,8 +49,8 @@ def read_lines(path: Path, *, keep_marks: bool = False) -> Iterator[str]:
             yield line if keep_marks else line.lstrip("\ufeff")
 
 
-def _ended_lines(file: TextIO) -> Iterator[str]:
-    """The pieces that end in a line feed or, if there is none, those that end in a carriage return."""
+def _split_lines(file: TextIO) -> Iterator[str]:
+    """Splits a file at its line feeds or, if it has none, at its carriage returns."""
     line = file.readline(MAX_LINE_CHARACTERS)
     while "\r" in line and not line.endswith("\n"):
         *whole, rest = line.split("\r")
@@ -66,13 +68,14 @@ def peek(path: Path) -> tuple[str, Iterator[str]]:
 
 
 def refuse_pointer(path: Path) -> None:
+    """Raises a `UserError` if the file is a Git LFS pointer."""
     with path.open("rb") as file:
-        if file.read(len(_POINTER)) == _POINTER.encode():
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER.encode():
             raise UserError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """A file of settings."""
+def read_json(path: Path) -> JsonObject:
+    """Reads a small settings file that holds one JSON object."""
     if path.stat().st_size > MAX_JSON_BYTES:
         raise UserError(f"{path} is larger than {MAX_JSON_BYTES:,} bytes, too large for a configuration.")
     text = "".join(read_lines(path))
@@ -88,12 +91,12 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def in_groups(items: Iterable[T], size: int = 16384) -> Iterator[tuple[int, list[T]]]:
-    """Enough items at a time to sort into good batches, in constant memory, each group with its first index."""
+    """Splits a stream into lists, each with its first index. They are long enough to sort into good batches."""
     iterator = iter(items)
     return zip(itertools.count(0, size), iter(lambda: list(itertools.islice(iterator, size)), []), strict=False)
 
 
-def json_line(record: Mapping[str, Any]) -> str:
+def json_line(record: Mapping[str, Json]) -> str:
     return json.dumps(record, ensure_ascii=False)
 
 

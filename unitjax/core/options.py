@@ -21,7 +21,7 @@ Rate = Annotated[float, pydantic.Field(ge=0, lt=1)]
 
 Folder = Annotated[str | None, pydantic.BeforeValidator(lambda x: os.fspath(x) if isinstance(x, os.PathLike) else x)]
 EncoderWindow = Annotated[int, pydantic.Field(ge=64, le=8192)]  # frames that an audio encoder reads at once
-Marks = tuple[Annotated[str, pydantic.Field(min_length=1)], ...]  # what tells the speakers' files apart
+Marks = tuple[Annotated[str, pydantic.Field(min_length=1)], ...]  # in file names, one for each speaker
 BreakMode = Literal["none", "complete", "complete_doc", "eos"]
 Activation = Literal["relu", "gelu", "gelu_accurate", "gelu_fast", "swish", "tanh", "linear"]
 Subwords = Literal["subword_nmt", "sentencepiece"]
@@ -40,7 +40,7 @@ def options(cls: type[T]) -> type[T]:
     initialize = checked.__init__
 
     @functools.wraps(initialize)
-    def explain_mistakes(self: T, **values: Any) -> None:
+    def explain_mistakes(self: T, **values: object) -> None:
         for name, value in values.items():
             if name not in types:
                 raise UserError(f"{cls.__name__} has no option {name}. {suggestion(name, types)}")
@@ -56,7 +56,7 @@ def options(cls: type[T]) -> type[T]:
     return checked
 
 
-def _describe(error: pydantic.ValidationError, types: Mapping[str, Any]) -> str:
+def _describe(error: pydantic.ValidationError, types: Mapping[str, object]) -> str:
     first = error.errors()[0]
     problem = first["msg"].removeprefix("Value error, ")
     if not first["loc"]:
@@ -69,8 +69,8 @@ def _describe(error: pydantic.ValidationError, types: Mapping[str, Any]) -> str:
     return f"{name} cannot be {first['input']!r}: {problem[0].lower()}{problem[1:]}."
 
 
-def known_options(kind: type[T], values: Mapping[str, Any], origin: object) -> T:
-    """From another toolkit's settings, most of which concern only its training."""
+def known_options(kind: type[T], values: Mapping[str, object], origin: object) -> T:
+    """Builds options from another toolkit's settings. Unknown names, mostly about its training, are ignored."""
     names = {field.name for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
     try:
         return kind(**{name: value for name, value in values.items() if name in names and value is not None})
@@ -79,7 +79,7 @@ def known_options(kind: type[T], values: Mapping[str, Any], origin: object) -> T
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """`{"data": {"path": 1}}` as `{"data.path": 1}`."""
+    """Flattens nested dicts to dotted names: `{"data": {"path": 1}}` becomes `{"data.path": 1}`."""
     flat = {}
     for name, value in tree.items():
         flat.update(flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {prefix + name: value})
@@ -93,12 +93,12 @@ def changed_values(settings: Any) -> dict[str, Any]:
 
 
 def refuse_set(settings: Any, names: Iterable[str], reason: str) -> None:
-    """Refuses options that would have no effect."""
+    """Raises a `UserError` if any of the named options differs from its default, as it would have no effect."""
     if given := changed_values(settings).keys() & names:
         raise UserError(f"{min(given)} {reason}.")
 
 
-def override(config: T, changes: Mapping[str, Any]) -> T:
+def override(config: T, changes: Mapping[str, object]) -> T:
     """A copy with options changed by their dotted names."""
     groups = dataclasses.asdict(config)  # type: ignore[call-overload]
     known = flatten(groups)

@@ -15,21 +15,21 @@ from typing import Any
 import filelock
 
 from unitjax.core.errors import UserError
-from unitjax.core.files import PathLike
+from unitjax.core.files import JsonObject, PathLike
 
 LEDGER = ".unitjax-files"  # in a folder of outputs: the command and the digest of each file that unitjax wrote
 _CHECKPOINT_MARK = "_CHECKPOINT_METADATA"
 _RUN_FILES = {"checkpoints", "latest", "tensorboard", "metrics.jsonl", ".lock"}
 _RUN_FILES |= {"inputs.txt", "prompts.jsonl", "sentences.txt", "utterances.tsv", "words.txt", "phones.tsv"}  # examples
 
-_watchers: list[set[str | bytes]] = []
+_open_logs: list[set[str | bytes]] = []
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a scratch file that takes the place of `path` only if the block succeeds.
 
-    It asks nothing about what was there: a path that the user names goes through `writing_file`.
+    It does not check what it replaces: a path that the user names goes through `writing_file`.
     The scratch file is created at once, so that an unwritable folder fails before any work.
     """
     if path.is_dir():
@@ -39,7 +39,7 @@ def replacing(path: Path) -> Iterator[Path]:
         return
     target = path.resolve()
     scratch = _scratch_beside(target)
-    with _explaining(path):
+    with _write_errors(path):
         target.parent.mkdir(parents=True, exist_ok=True)
         scratch.touch()
     try:
@@ -56,14 +56,14 @@ def writing_file(path: Path, source: Path) -> Iterator[Path]:
     refuse_run_file(path)
     old = [path] if path.is_file() else []
     _refuse_inputs(old, [os.fspath(source)])
-    with replacing(path) as scratch, _watching_opens(bool(old)) as opened:
+    with replacing(path) as scratch, _logging_opens(bool(old)) as opened:
         yield scratch
         _refuse_inputs(old, opened)
 
 
 @contextlib.contextmanager
 def writing_lines(path: Path | None, source: Path) -> Iterator[Callable[[Iterable[str]], None]]:
-    """Yields a function that writes what is made from `source`, as `writing_file` does. With no path it is dropped."""
+    """Like `writing_file`, but yields a function that writes lines. With no path, they are discarded."""
     _refuse_missing(source)
     if path and path.is_file() and not _is_text(path):
         raise UserError(f"{path} is not a text file, and the output would replace it. Name another.")
@@ -72,7 +72,7 @@ def writing_lines(path: Path | None, source: Path) -> Iterator[Callable[[Iterabl
         writing_file(path, source) if path else contextlib.nullcontext(Path(os.devnull)) as scratch,
         # A lone surrogate in a passed-through key goes back out as the JSON escape that it came from.
         scratch.open("w", encoding="utf-8", errors="backslashreplace") as file,
-        _watching_opens(bool(old)) as opened,
+        _logging_opens(bool(old)) as opened,
     ):
 
         def write(lines: Iterable[str]) -> None:
@@ -98,14 +98,14 @@ def writing_folder(
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file; give a folder.")
     refuse_run_file(folder)
-    _refuse_foreign(folder, command, set(expected) - _unchanged(folder, command, expected) - set(own))
+    _refuse_existing(folder, command, set(expected) - _unchanged(folder, command, expected) - set(own))
     target = folder.resolve()
     # Within the folder if it exists, since it may be a file system of its own.
     scratch = _scratch_beside(next(x for x in (target, *target.parents) if x.exists()) / command)
-    with _explaining(folder):
+    with _write_errors(folder):
         (scratch / "new").mkdir(parents=True)
     try:
-        with _watching_opens(target.exists()) as opened:
+        with _logging_opens(target.exists()) as opened:
             yield scratch / "new"
         _commit(scratch, folder, command, opened, set(own), keep_earlier)
     finally:
@@ -114,7 +114,7 @@ def writing_folder(
 
 @contextlib.contextmanager
 def locked(path: PathLike, refusal: str) -> Iterator[None]:
-    """Holds a lock file, unless another process does."""
+    """Holds a lock file. If another process has it, `refusal` is raised as a `UserError`."""
     try:
         held = filelock.FileLock(path).acquire(blocking=False)
     except filelock.Timeout:
@@ -136,12 +136,13 @@ def refuse_run_file(path: Path) -> None:
 def _commit(
     scratch: Path, folder: Path, command: str, opened: Iterable[str | bytes], own: set[str], keep_earlier: bool
 ) -> None:
+    """Moves the scratch folder's new files into `folder` and updates its ledger. A failure undoes the moves."""
     new, ledger = scratch / "new", _read_ledger(folder)
     digests = {path.name: _digest(path) for path in new.iterdir()}
     same = {name for name, digest in digests.items() if _digest(folder / name) == digest} - own
     outgoing = (digests.keys() if keep_earlier else digests.keys() | ledger.keys() | own) - same
     earlier = _unchanged(folder, command, outgoing - own)
-    _refuse_foreign(folder, command, digests.keys() - same - earlier - own)
+    _refuse_existing(folder, command, digests.keys() - same - earlier - own)
     _refuse_inputs([folder / name for name in earlier], opened)
 
     outgoing = earlier | (outgoing & own)
@@ -163,8 +164,8 @@ def _commit(
         undo.pop_all()
 
 
-def _read_ledger(folder: Path) -> dict[str, Any]:
-    """A damaged one vouches for nothing, and an entry counts only for a file of the folder itself."""
+def _read_ledger(folder: Path) -> JsonObject:
+    """The ledger's entries for files that are directly in the folder. A damaged ledger counts as empty."""
     try:
         entries = dict(json.loads((folder / LEDGER).read_bytes()))
     except (OSError, ValueError, TypeError):
@@ -173,7 +174,7 @@ def _read_ledger(folder: Path) -> dict[str, Any]:
 
 
 def _unchanged(folder: Path, command: str, names: Iterable[str]) -> set[str]:
-    """Those of the files that are as `command` wrote them."""
+    """Those of the named files that are still as `command` wrote them."""
     ledger = _read_ledger(folder)
     return {name for name in ledger.keys() & set(names) if ledger[name] == [command, _digest(folder / name)]}
 
@@ -185,7 +186,7 @@ def _digest(path: Path) -> str | None:
         return hashlib.file_digest(file, "sha256").hexdigest()[:32]
 
 
-def _refuse_foreign(folder: Path, command: str, names: Iterable[str]) -> None:
+def _refuse_existing(folder: Path, command: str, names: Iterable[str]) -> None:
     if taken := sorted(name for name in names if os.path.lexists(folder / name)):
         raise UserError(
             f"{folder / taken[0]} is in the way, and is not known to be as {command} wrote it. "
@@ -199,14 +200,14 @@ def _refuse_missing(source: Path) -> None:
 
 
 def _refuse_inputs(outputs: Collection[Path], inputs: Iterable[str | bytes]) -> None:
-    """Files are compared, and not their names, since a link or another spelling may lead to the same one."""
-    by_identity = {_identity(path): path for path in outputs}
+    """Refuses an output that is also an input. It compares inodes, since a file may have several paths."""
+    by_identity = {_file_id(path): path for path in outputs}
     for name in list(inputs) if outputs else ():
-        if (identity := _identity(name)) and identity in by_identity:
+        if (identity := _file_id(name)) and identity in by_identity:
             raise UserError(f"The output would replace an input, {by_identity[identity]}. Write somewhere else.")
 
 
-def _identity(path: PathLike | bytes) -> tuple[int, int] | None:
+def _file_id(path: PathLike | bytes) -> tuple[int, int] | None:
     try:
         status = os.stat(path)  # noqa: PTH116
     except (OSError, ValueError):
@@ -215,7 +216,7 @@ def _identity(path: PathLike | bytes) -> tuple[int, int] | None:
 
 
 @contextlib.contextmanager
-def _watching_opens(needed: bool) -> Iterator[set[str | bytes]]:
+def _logging_opens(needed: bool) -> Iterator[set[str | bytes]]:
     """Collects the files that Python opens meanwhile, in any thread.
 
     Dictionaries, tokenizers and recordings are named inside other files, so the flags cannot say what is an input.
@@ -223,23 +224,23 @@ def _watching_opens(needed: bool) -> Iterator[set[str | bytes]]:
     opened: set[str | bytes] = set()
     if needed:
         _install_hook()
-    _watchers.append(opened)
+    _open_logs.append(opened)
     try:
         yield opened
     finally:
-        _watchers[:] = [other for other in _watchers if other is not opened]
+        _open_logs[:] = [other for other in _open_logs if other is not opened]
 
 
 @functools.cache
 def _install_hook() -> None:
-    """An audit hook cannot be removed and is called often, so it is added only once there is a file to lose."""
+    """Adds the audit hook that logs opens. It is permanent and runs often, so it waits until a file is at risk."""
 
-    def note(event: str, arguments: tuple[Any, ...]) -> None:
+    def log_open(event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open" and not isinstance(arguments[0], int):
-            for opened in _watchers:
+            for opened in _open_logs:
                 opened.add(os.fspath(arguments[0]))
 
-    sys.addaudithook(note)
+    sys.addaudithook(log_open)
 
 
 def _is_text(path: Path) -> bool:
@@ -252,7 +253,7 @@ def _scratch_beside(path: Path) -> Path:
 
 
 @contextlib.contextmanager
-def _explaining(path: Path) -> Iterator[None]:
+def _write_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -1,8 +1,9 @@
-"""Who is speaking in each frame, judged by loudness."""
+"""Voice activity detection by loudness: who is speaking in each frame."""
 
 from collections.abc import Iterable
 
 import numpy as np
+from jaxtyping import Bool, Float
 
 from unitjax.core.errors import Unreadable
 from unitjax.data.formats.units import FRAME_RATE
@@ -12,21 +13,21 @@ _ABOVE_NOISE, _BELOW_PEAK, _QUIETEST = 10, 30, -65  # decibels; the last against
 _RATE = 16_000
 
 
-def levels(samples: np.ndarray, hop: int) -> np.ndarray:
-    """Samples [channel, time] to decibels [channel, frame]. A constant offset is no sound."""
+def levels(samples: Float[np.ndarray, "C samples"], hop: int) -> Float[np.ndarray, "C T"]:
+    """The loudness of each frame of `hop` samples, in decibels. A DC offset does not count."""
     frames = samples[:, : samples.shape[1] // hop * hop].reshape(len(samples), -1, hop)
     return 10 * np.log10(frames.var(-1) + 1e-10)
 
 
-def speaking(parts: Iterable[np.ndarray]) -> np.ndarray:
-    """From the `levels` of a whole recording. Each channel is measured against its own noise and its own peaks."""
+def speaking(parts: Iterable[Float[np.ndarray, "C _"]]) -> Bool[np.ndarray, "C T"]:
+    """Voice activity, from all of a recording's `levels`. Each channel's own noise and peaks set its threshold."""
     decibels = np.concatenate(list(parts), 1)
     noise, peak = np.percentile(decibels, [5, 99], axis=1, keepdims=True)
     return decibels > np.maximum(noise + _ABOVE_NOISE, peak - _BELOW_PEAK).clip(_QUIETEST)
 
 
-def speaking_in(recording: Recording) -> np.ndarray:
-    """At `FRAME_RATE`."""
+def speaking_in(recording: Recording) -> Bool[np.ndarray, "C T"]:
+    """The voice activity of a recording, at `FRAME_RATE`."""
     parts = [levels(block, round(_RATE / FRAME_RATE)) for block in recording.blocks(_RATE)]
     if not sum(part.size for part in parts):
         raise Unreadable(f"{recording.paths[0]} is shorter than one frame.")

@@ -1,6 +1,6 @@
 """Which channels are speakers, and which are side channels such as pitch.
 
-Side channels of None are undeclared, and an empty sequence says that every channel is a speaker.
+`None` means that side channels were never declared. An empty sequence declares that every channel is a speaker.
 """
 
 from collections.abc import Collection, Iterable, Sequence
@@ -13,6 +13,7 @@ _UNDECLARED_SPEAKERS = 2  # the most channels that are taken for speakers withou
 
 
 def named_as_speech(names: Iterable[str]) -> list[str]:
+    """The names that start with "unit", such as unitA, sorted."""
     return sorted(name for name in names if str(name).lower().startswith("unit"))
 
 
@@ -31,7 +32,7 @@ def check_side_channels(given: SideChannels | str, channels: Collection[str], or
 
 
 def side_channels_among(stored: SideChannels, channels: Collection[str]) -> tuple[str, ...] | None:
-    """A stored declaration, for some of its channels. One that names only other channels says nothing of these."""
+    """Restricts declared side channels to `channels`. A declaration that names none or all of them gives None."""
     if stored is None:
         return None
     present = tuple(name for name in stored if name in channels)
@@ -39,7 +40,7 @@ def side_channels_among(stored: SideChannels, channels: Collection[str]) -> tupl
 
 
 def known_speakers(channels: Sequence[str], side_channels: SideChannels) -> list[str]:
-    """All but the side channels. If those are undeclared: up to two channels, named as speech if any is."""
+    """The channels that are not side channels. With no declaration: those named as speech, or all, if at most two."""
     if side_channels is not None:
         return [name for name in channels if name not in side_channels]
     speakers = named_as_speech(channels) or list(channels)
@@ -47,7 +48,7 @@ def known_speakers(channels: Sequence[str], side_channels: SideChannels) -> list
 
 
 def all_speakers(channels: Sequence[str], side_channels: SideChannels, origin: object) -> list[str]:
-    """The speakers. It asks if there is a channel that may or may not be one."""
+    """Like `known_speakers`, but raises a `UserError` if any channel may or may not be a speaker."""
     speakers = known_speakers(channels, side_channels)
     if side_channels is None and len(speakers) < len(channels):
         raise UserError(

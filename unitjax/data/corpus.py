@@ -10,12 +10,14 @@ from pathlib import Path
 from typing import Literal
 
 import numpy as np
+from jaxtyping import Int
 
 from unitjax.core.errors import UserError
 from unitjax.data.formats.dictionary import EOS, SPECIALS, UNK, Dictionary, listed, report_unknown
 from unitjax.data.formats.indexed import idx_path, open_indexed
 from unitjax.data.formats.text import Shard, cached_text
 from unitjax.data.formats.unit_text import refuse_non_units
+from unitjax.data.shapes import Frames
 
 Format = Literal["auto", "raw", "mmap", "lazy", "cached", "fasta", "huffman"]
 ChannelShards = dict[str, list[Shard]]  # by channel
@@ -34,7 +36,7 @@ def dictionary_channels(folder: Path) -> list[str]:
 
 
 def file_channels(folder: Path, split: str) -> list[str]:
-    """The NAME of every SPLIT.NAME, apart from side files and numbered shards."""
+    """A split's channels: the NAME of every file SPLIT.NAME, apart from metadata files and numbered shards."""
     if not folder.is_dir():
         raise UserError(f"{folder} is not a folder.")
     pattern = re.compile(rf"{re.escape(split)}\.([\w-]+)(\.idx|\.fasta)?")
@@ -106,6 +108,7 @@ def refuse_shard_gap(folder: Path, split: str, channels: Sequence[str], count: i
 
 
 def open_shard(prefix: Path, channel: str, form: Format, read_text: Callable[[Path], Shard]) -> Shard | None:
+    """Opens the text file or the indexed file at `prefix`, as `form` allows. Returns None if there is neither."""
     if form in ("fasta", "huffman"):
         raise UserError(f"The {form} format is not supported: use raw text or mmap.")
     if form in ("auto", "raw") and prefix.is_file():
@@ -164,7 +167,7 @@ def all_shards(splits: Iterable[ChannelShards]) -> list[Shard]:
 
 
 def own_dictionary(folder: Path, split: ChannelShards, named: Iterable[str] = ()) -> Dictionary:
-    """Every symbol of a split, to read it without a model. Those that are `named` or in a dictionary count as units."""
+    """A dictionary of a split's symbols, to read it without a model. `named` and listed symbols count as units."""
     for channel, shards in split.items():
         path = dictionary_path(folder, channel)
         known = {*named, *(Dictionary.load(path).symbols if path.is_file() else ())}
@@ -191,7 +194,7 @@ def check_coverage(shard: Shard, dictionary: Dictionary, origin: str) -> None:
     report_unknown(message, lost.sum(), counts.sum())
 
 
-def _checked_ids(shard: Shard, positions: np.ndarray | slice) -> np.ndarray:
+def _checked_ids(shard: Shard, positions: Int[np.ndarray, "..."] | slice) -> Int[np.ndarray, "..."]:
     ids = shard.file.ids(positions)
     if ids.size and not 0 <= ids.min() <= ids.max() < len(shard.dictionary):
         raise UserError(
@@ -216,22 +219,22 @@ class Corpus:
         self._shard_starts = np.cumsum([0] + [len(shard.file.stored) for shard in first])
 
     @functools.cached_property
-    def _line_ends(self) -> np.ndarray:
+    def _line_ends(self) -> Int[np.ndarray, " N"]:
         return self.sizes.cumsum(dtype=np.int64)
 
-    def line(self, index: int, start: int = 0, frames: int | None = None) -> np.ndarray:
-        """Ids [channel, time] of up to `frames` frames of one line, without its EOS."""
+    def line(self, index: int, start: int = 0, frames: int | None = None) -> Int[np.ndarray, "C T"]:
+        """The ids of up to `frames` frames of one line, without its EOS."""
         end = int(self._line_ends[index]) - 1
         first = end + 1 - int(self.sizes[index]) + start
         return self.take(np.arange(first, end if frames is None else min(first + frames, end))[None])[0]
 
-    def take(self, positions: np.ndarray) -> np.ndarray:
-        """Stream positions [row, time] to ids [row, channel, time]."""
+    def take(self, positions: Int[np.ndarray, "B T"]) -> Frames:
+        """The ids of every channel at these positions of the stream."""
         frames = np.empty((len(positions), len(self._channels), positions.shape[1]), np.int32)
         sharded = len(self._shard_starts) > 2
-        owners = np.searchsorted(self._shard_starts, positions, "right") - 1 if sharded else np.zeros(1, int)
-        for index in np.flatnonzero(np.bincount(owners.ravel())):
-            inside = owners == index if sharded else ...
+        shard_of = np.searchsorted(self._shard_starts, positions, "right") - 1 if sharded else np.zeros(1, int)
+        for index in np.flatnonzero(np.bincount(shard_of.ravel())):
+            inside = shard_of == index if sharded else ...
             local = positions[inside] - self._shard_starts[index]
             for channel, shards in enumerate(self._channels):
                 shard, table = shards[index]

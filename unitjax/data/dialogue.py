@@ -1,4 +1,4 @@
-"""Dialogue data: from the options to blocks with their targets."""
+"""The dialogue task's data: its options, its dictionary, and blocks of frames with their targets."""
 
 import dataclasses
 import logging
@@ -14,9 +14,11 @@ from unitjax.core.errors import UserError
 from unitjax.core.options import BreakMode, Count, Folder, Natural, options, refuse_set
 from unitjax.data import corpus
 from unitjax.data.batching.blocks import Blocks, ShortenMethod
+from unitjax.data.batching.collate import Arrays
 from unitjax.data.batching.examples import local_folder
 from unitjax.data.batching.targets import run_targets
 from unitjax.data.formats.dictionary import SPECIALS, Dictionary
+from unitjax.data.shapes import Indices
 from unitjax.data.simulator import simulated_corpus
 
 log = logging.getLogger(__name__)
@@ -58,7 +60,7 @@ class DataConfig:
     """Batches to read ahead."""
 
     def refuse_unused(self) -> None:
-        """It is no part of construction, because checkpoints may record such values."""
+        """Refuses options that would have no effect. Construction allows them, because checkpoints may record them."""
         if self.shorten_method == "none":
             refuse_set(self, ["shorten_data_split_list"], "has no effect without a shorten_method")
 
@@ -154,13 +156,13 @@ def check_lengths(blocks: Blocks, limit: int, name: str, *, skip: bool) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class DialogueExamples:
-    """Blocks with their targets."""
+    """Reads blocks with their next-unit, edge and duration targets; see `run_targets`."""
 
     blocks: Blocks
     delayed: bool
     cap: int | None
 
-    def read(self, indices: np.ndarray, width: int, epoch: int) -> dict[str, np.ndarray]:
+    def read(self, indices: Indices, width: int, epoch: int) -> Arrays:
         source, target = self.blocks.read(indices, width, epoch)
         overrun = self.blocks.overrun(indices, self.cap, epoch)
         return run_targets(source, target, overrun, delayed=self.delayed, cap=self.cap)

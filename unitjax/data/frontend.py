@@ -1,22 +1,23 @@
-"""From a recording or stored features to a speech model's input [frame, feature], as config.yaml describes it."""
+"""The speech front end: from a recording or stored features to a model's input, as config.yaml describes it."""
 
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from jaxtyping import Float
 
 from unitjax.core.errors import UserError
 from unitjax.data.formats.audio import Audio, filterbank
 from unitjax.data.formats.speech_config import SpecAugment, SpeechConfig, Transform
 from unitjax.data.formats.yaml_file import needed
+from unitjax.data.shapes import Features
 
 _LOWEST_RATE = 1000
 
 
 def read_statistics(config: SpeechConfig, folder: Path) -> dict[str, list[float]] | None:
-    """Global CMVN's mean and deviation, if any split uses them."""
+    """The mean and standard deviation for global CMVN, or None if no split uses it."""
     if config.use_audio_input or not any("global_cmvn" in (names or ()) for names in config.transforms.values()):
         return None
     if not config.global_cmvn.stats_npz_path:
@@ -45,8 +46,8 @@ class Frontend:
         channels = config.input_channels if config.use_audio_input else config.input_transformed_channels
         self.width = self._per_channel * channels
 
-    def features(self, source: np.ndarray | Audio) -> np.ndarray:
-        """Before the transforms. An array with one axis is a waveform at the configured rate."""
+    def features(self, source: Float[np.ndarray, "T ..."] | Audio) -> Features:
+        """The filterbanks or samples, before any transform. A 1-D array is a waveform at the configured rate."""
         config = self.config
         if isinstance(source, np.ndarray) and source.ndim == 1:
             source = Audio(source[:, None], self.rate)
@@ -67,7 +68,8 @@ class Frontend:
             return (source - source.mean()) / np.sqrt(source.var() + 1e-5)
         return source
 
-    def transformed(self, x: np.ndarray, names: Sequence[Transform], seed: Any) -> np.ndarray:
+    def transformed(self, x: Features, names: Sequence[Transform], seed: int | Sequence[int]) -> Features:
+        """Applies the named feature transforms in order. `seed` is for SpecAugment."""
         config = self.config
         for name in names:
             if name == "utterance_cmvn":
@@ -89,19 +91,19 @@ class Frontend:
         return x.astype(np.float32)
 
 
-def deltas(x: np.ndarray, window: int) -> np.ndarray:
-    """The slope of a line through each window of frames, with the end frames repeated."""
+def deltas(x: Features, window: int) -> Features:
+    """Delta features: the slope of a line through each window of frames, with the end frames repeated."""
     offsets = np.arange(-((window - 1) // 2), (window - 1) // 2 + 1)
     neighbours = x[(np.arange(len(x))[:, None] + offsets).clip(0, len(x) - 1)]
     return np.einsum("twf,w->tf", neighbours, np.float32(offsets / (offsets**2).sum()))
 
 
-def spec_augment(x: np.ndarray, policy: SpecAugment, random: np.random.Generator) -> np.ndarray:
-    """arXiv 1904.08779: a warp in time, then masks over bands of features and of frames."""
-    frames, reach = len(x), policy.time_warp_W
-    if 0 < 2 * reach < frames - 1:
-        anchor = int(random.integers(reach, frames - reach))
-        moved = anchor + int(random.integers(1 - reach, reach))
+def spec_augment(x: Features, policy: SpecAugment, random: np.random.Generator) -> Features:
+    """SpecAugment (arXiv 1904.08779): a warp in time, then masks over bands of features and of frames."""
+    frames, max_warp = len(x), policy.time_warp_W
+    if 0 < 2 * max_warp < frames - 1:
+        anchor = int(random.integers(max_warp, frames - max_warp))
+        moved = anchor + int(random.integers(1 - max_warp, max_warp))
         times = np.interp(np.arange(frames), [0, moved, frames - 1], [0, anchor, frames - 1])
         before = times.astype(int).clip(max=frames - 2)
         x = x[before] + (x[before + 1] - x[before]) * (times - before)[:, None]

@@ -6,19 +6,22 @@ import dataclasses
 import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
+from jaxtyping import Int
 
 from unitjax.core.errors import UserError
-from unitjax.core.files import read_lines
+from unitjax.core.files import JsonObject, read_lines
 from unitjax.core.options import Count, options, refuse_set
 from unitjax.data import generated
+from unitjax.data.batching.collate import Arrays
 from unitjax.data.batching.examples import ExampleConfig, Selection, local_folder
 from unitjax.data.formats.dictionary import listed, report_unknown
 from unitjax.data.formats.lexicon import Entry, read_entries
 from unitjax.data.formats.lines import Lines
 from unitjax.data.formats.tokenizers import sentencepiece
+from unitjax.data.shapes import Ids, Indices
 
 UNKNOWN_LABEL = -1
 _SUFFIXES = ("", ".json", ".jsonl", ".txt", ".tsv", ".dict", ".lex")
@@ -54,7 +57,7 @@ class DataConfig(ExampleConfig):
             raise ValueError("The sentencepiece tokenizer needs its model as phoneme_vocab.")
 
     def file(self, split: str) -> Path | None:
-        """A split is a file in the folder, with or without its suffix. `path` may also be the one file to read."""
+        """A split's file in the data folder, named with or without its suffix, or `path` itself if that is a file."""
         if self.path and (only := local_folder(self.path)).is_file():
             return only
         paths = (self.folder(generated.lexicon) / f"{split}{suffix}" for suffix in _SUFFIXES)
@@ -72,17 +75,17 @@ class DataConfig(ExampleConfig):
         return read_entries(path, self.grapheme_field, self.phoneme_field)
 
     def spelling(self, text: str) -> str:
-        """The one form of a text, whether its accents are stored within their letters or after them."""
+        """Normalises a spelling to NFC, so that it does not matter how its accents are stored."""
         return unicodedata.normalize("NFC", text.lower() if self.do_lower else text).strip()
 
     def named_file(self, name: str) -> Path:
-        """One in the data folder, or else as it is given."""
+        """Looks for a file in the data folder, and otherwise takes its name as a path."""
         inside = local_folder(self.path) / name if self.path else Path(name)
         return inside if inside.is_file() else Path(name).expanduser()
 
 
-def find_alphabets(data: DataConfig) -> dict[str, Any]:
-    """What `Graphemes` and `Phonemes` need, as plain JSON."""
+def find_alphabets(data: DataConfig) -> JsonObject:
+    """Builds both alphabets from the training data or the vocabulary files, as JSON for a checkpoint to hold."""
     entries, kind = data.entries(data.train_subset), data.phoneme_tokenizer
     composed = "".join(data.spelling(entry.graphemes) for entry in entries)
     # Parts are learned from more examples than wholes: Korean has 67 jamo, and thousands of syllables.
@@ -127,7 +130,7 @@ class Graphemes:
     """Turns spellings into a model's input ids."""
 
     def __init__(self, data: DataConfig, characters: Sequence[str], normal_form: Literal["NFC", "NFD"] | None = None):
-        """Where a checkpoint records no `normal_form`, it is composed, unless its alphabet has only bare accents."""
+        """Where a checkpoint records no `normal_form`, it is NFC, unless the alphabet has only combining accents."""
         self._data, self._ids = data, {character: index for index, character in enumerate(characters)}
         self.closing = int(data.grapheme_tokenizer == "byt5")  # an end symbol, which is read but gives no CTC frames
         self.size = 256 + _BYTE_OFFSET if self.closing else len(characters)
@@ -138,7 +141,7 @@ class Graphemes:
     def letters(self, text: str) -> str:
         return unicodedata.normalize(self._normal_form, self._data.spelling(text))
 
-    def encode(self, text: str) -> np.ndarray:
+    def encode(self, text: str) -> Ids:
         text = self.letters(text)
         if self.closing:
             return np.array([*(byte + _BYTE_OFFSET for byte in text.encode(errors="replace")), _BYTE_END], np.int32)
@@ -149,8 +152,8 @@ class Graphemes:
     def unknown(self, text: str) -> set[str]:
         return set() if self.closing else set(self.letters(text)) - self._ids.keys()
 
-    def pieces(self, text: str, place: str, *, single_words: bool) -> Iterator[np.ndarray]:
-        """The text in parts that fit the model, divided only between words."""
+    def pieces(self, text: str, place: str, *, single_words: bool) -> Iterator[Ids]:
+        """Encodes a text in parts that fit the model, divided only between words."""
         limit, words = self._data.max_source_len, list[str]()
         for word in text.split():
             if len(self.encode(word)) > limit:
@@ -166,7 +169,7 @@ class Graphemes:
 class Phonemes:
     """Turns pronunciations into a model's labels and back. The CTC blank comes after the last label."""
 
-    def __init__(self, alphabets: dict[str, Any]):
+    def __init__(self, alphabets: JsonObject):
         self.kind = alphabets["phoneme_tokenizer"]
         self._model = (
             sentencepiece(base64.b64decode(alphabets["sentencepiece"])) if "sentencepiece" in alphabets else None
@@ -175,13 +178,13 @@ class Phonemes:
         self._ids = {label: index for index, label in enumerate(self.labels)}
         self.blank = len(self.labels)
 
-    def encode(self, text: str) -> np.ndarray:
+    def encode(self, text: str) -> Ids:
         if self._model:
             return np.array(self._model.encode(text), np.int32)
         return np.array([self._ids.get(x, UNKNOWN_LABEL) for x in self.split(self.respelled(text))], np.int32)
 
     def respelled(self, text: str) -> str:
-        """A pronunciation with its accents composed or apart, wherever only that makes them the model's labels."""
+        """Converts each part of a pronunciation to NFC or NFD, if only that form is among the model's labels."""
 
         def known_form(part: str) -> str:
             forms = (part, unicodedata.normalize("NFC", part), unicodedata.normalize("NFD", part))
@@ -199,7 +202,7 @@ class Phonemes:
 
 
 def check_alphabets(data: DataConfig, entries: Sequence[Entry], graphemes: Graphemes, phonemes: Phonemes) -> None:
-    """Alphabets from a file, or from other weights, may not be those of the training data."""
+    """Reports symbols of the training data that are missing from alphabets given by a file or by other weights."""
     text = "".join(graphemes.letters(entry.graphemes) for entry in entries)
     if lacked := sorted(graphemes.unknown(text)):
         problem = f"{data.grapheme_vocab or 'The model'} lacks {listed(lacked)}, letters of the training data."
@@ -215,17 +218,19 @@ def check_alphabets(data: DataConfig, entries: Sequence[Entry], graphemes: Graph
 
 @dataclasses.dataclass(frozen=True)
 class CtcExamples:
+    """Encoded spellings and pronunciations, read as batches for the CTC loss."""
+
     spellings: Lines
     pronunciations: Lines
     selection: Selection
-    label_widths: np.ndarray
+    label_widths: Int[np.ndarray, " widths"]
     blank: int
 
     @classmethod
     def of(
         cls, entries: Sequence[Entry], graphemes: Graphemes, phonemes: Phonemes, repeat: int, limit: int
     ) -> "CtcExamples":
-        """Examples that CTC cannot learn from are left out and counted."""
+        """Encodes a lexicon's entries. Those that CTC cannot learn from are left out and counted."""
         labels = [phonemes.encode(entry.phonemes) for entry in entries]
         spellings, pronunciations = Lines.of(graphemes.encode(entry.graphemes) for entry in entries), Lines.of(labels)
         faults = {
@@ -239,7 +244,7 @@ class CtcExamples:
         selection = Selection(spellings.sizes, faults, lambda index: entries[index].place, skip=True)
         return cls(spellings, pronunciations, selection, selection.widths(pronunciations.sizes), phonemes.blank)
 
-    def read(self, indices: np.ndarray, width: int, epoch: int) -> dict[str, np.ndarray]:
+    def read(self, indices: Indices, width: int, epoch: int) -> Arrays:
         return {
             "source": self.spellings.take(indices, width, fill=0),
             "source_lengths": self.spellings.lengths(indices),

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from unitjax.core.cache import cached_folder
+from unitjax.data.shapes import Features
 
 _VERSION = 1
 _SPLITS = {"train": 2000, "valid": 100, "test": 100}
@@ -13,7 +14,7 @@ _LETTERS = "aeioubdfgklmnprst"
 _FEATURES = 16
 
 
-class _Language:
+class _ToyLanguage:
     def __init__(self) -> None:
         self.random = np.random.default_rng(0)
         self.words = sorted({self.word(2) for _ in range(24)})
@@ -27,7 +28,7 @@ class _Language:
     def sentence(self, longest: int) -> list[str]:
         return self.random.choice(self.words, self.random.integers(1, longest + 1), replace=False).tolist()
 
-    def speech(self, words: list[str]) -> np.ndarray:
+    def speech(self, words: list[str]) -> Features:
         frames = np.repeat(
             [_LETTERS.index(letter) for letter in "".join(words)], self.random.integers(4, 7, 4 * len(words))
         )
@@ -35,7 +36,7 @@ class _Language:
 
 
 def _phones(word: str) -> list[str]:
-    """A letter's capital, but an s between vowels is voiced."""
+    """A word's pronunciation: each letter's capital, except that an s between vowels is voiced."""
     return ["Z" if letter == "s" and index else letter.upper() for index, letter in enumerate(word)]
 
 
@@ -44,13 +45,13 @@ def _write(path: Path, lines: Iterable[str]) -> None:
     path.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
 
 
-def _cached(write: Callable[[Path, _Language], None]) -> Callable[[], Path]:
-    return lambda: cached_folder(f"{write.__name__}-{_VERSION}", lambda folder: write(folder, _Language()))
+def _cached(write: Callable[[Path, _ToyLanguage], None]) -> Callable[[], Path]:
+    return lambda: cached_folder(f"{write.__name__}-{_VERSION}", lambda folder: write(folder, _ToyLanguage()))
 
 
 @_cached
-def language_pair(folder: Path, language: _Language) -> None:
-    """The target has the words in reverse order, in capitals."""
+def language_pair(folder: Path, language: _ToyLanguage) -> None:
+    """A translation corpus, whose targets have the source's words in reverse order and in capitals."""
     for split, count in _SPLITS.items():
         sentences = [language.sentence(7) for _ in range(count)]
         _write(folder / f"{split}.src", map(" ".join, sentences))
@@ -58,8 +59,8 @@ def language_pair(folder: Path, language: _Language) -> None:
 
 
 @_cached
-def speech(folder: Path, language: _Language) -> None:
-    """A letter is a noisy pattern of features, and a word is two units. One manifest serves both speech tasks."""
+def speech(folder: Path, language: _ToyLanguage) -> None:
+    """A corpus for both speech tasks. A letter is a noisy pattern of features, and a word is two units."""
     (folder / "features").mkdir(exist_ok=True)
     for split, count in _SPLITS.items():
         rows, letters = ["id\taudio\tn_frames\ttgt_text\ttgt_audio"], ["id\ttgt_text"]
@@ -79,15 +80,15 @@ def speech(folder: Path, language: _Language) -> None:
 
 
 @_cached
-def lexicon(folder: Path, language: _Language) -> None:
+def lexicon(folder: Path, language: _ToyLanguage) -> None:
     for split, count in _SPLITS.items():
         words = [language.word(int(language.random.integers(2, 5))) for _ in range(count)]
         _write(folder / f"{split}.txt", (f"{word}\t{' '.join(_phones(word))}" for word in words))
 
 
 @_cached
-def aligned_units(folder: Path, language: _Language) -> None:
-    """A phone has a duration of its own, and two units: one for its first frame and one for the rest."""
+def aligned_units(folder: Path, language: _ToyLanguage) -> None:
+    """A text-to-unit corpus. A phone has a fixed duration, one unit for its first frame and one for the rest."""
     phones = ["<SIL>", "Z", *_LETTERS.upper()]
     for split, count in _SPLITS.items():
         rows = ["id\tn_frames\ttgt_text\tduration\tunit"]

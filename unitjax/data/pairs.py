@@ -21,10 +21,11 @@ from unitjax.data.batching.sequences import SequenceSplit
 from unitjax.data.formats.dictionary import EOS, SPECIALS, UNK, Dictionary, listed, report_unknown
 from unitjax.data.formats.lines import Lines, locate
 from unitjax.data.formats.text import Shard, cached_text
+from unitjax.data.shapes import Indices
 
 log = logging.getLogger(__name__)
 
-_FEWEST_TO_JUDGE = 10
+_TOLERATED_UNKNOWN = 10
 
 
 @options
@@ -68,7 +69,7 @@ def named_pairs(folder: Path, split: str | None = None) -> set[Pair]:
 
 
 def infer_pair(folder: Path, split: str, source: str | None = None, target: str | None = None) -> Pair:
-    """From names such as train.de-en.de.idx or train.de. A language that is given may turn the pair round."""
+    """The pair that file names such as train.de-en.de.idx or train.de give. A given language may reverse it."""
     if source and target:
         return Pair(source, target)
     names = corpus.file_channels(folder, split)
@@ -141,12 +142,15 @@ def new_dictionaries(
 
 
 def as_lines(shards: Sequence[Shard], dictionary: Dictionary, origin: str) -> Lines:
+    """The shards' sentences in the ids of `dictionary`, which `origin` names in messages."""
     stream = corpus.Corpus({"": list(shards)}, {"": dictionary}, origin)
     return Lines(stream.sizes, lambda positions: stream.take(positions)[:, 0])
 
 
 @dataclasses.dataclass
 class Sentences:
+    """Source sentences as ids, read as batches that are padded on the left."""
+
     lines: Lines
     place: Callable[[int], str]
 
@@ -157,7 +161,7 @@ class Sentences:
     def encode(
         cls, texts: Sequence[str], dictionary: Dictionary, place: Callable[[int], str], *, refuse: bool = True
     ) -> "Sentences":
-        """Text in another language, letter case or tokenisation shows as unknown words."""
+        """Encodes tokenised text. Unknown words are reported: they suggest another language, case or tokenisation."""
         words = [text.split() for text in texts]
         unknown = [
             (row, x) for row, own in enumerate(words) for x in own if x not in dictionary.ids and "<unk>" not in x
@@ -166,7 +170,7 @@ class Sentences:
             total, examples = sum(map(len, words)), listed(word for _, word in unknown)
             problem = f"{place(unknown[0][0])}: {len(unknown)} of {total} words are unknown, such as {examples}."
             advice = "Tokenise the text as the training data was."
-            report_unknown(problem, len(unknown), total, advice, tolerated=_FEWEST_TO_JUDGE if refuse else total)
+            report_unknown(problem, len(unknown), total, advice, tolerated=_TOLERATED_UNKNOWN if refuse else total)
         return cls(Lines.of(np.append(dictionary.encode(own), EOS) for own in words), place)
 
     @classmethod
@@ -179,7 +183,7 @@ class Sentences:
 
         return cls(as_lines(shards, dictionary, origin), place)
 
-    def read(self, indices: np.ndarray, width: int, epoch: int) -> Arrays:
+    def read(self, indices: Indices, width: int, epoch: int) -> Arrays:
         return {"source": self.lines.take(indices, width, pad_left=True), "source_lengths": self.lines.lengths(indices)}
 
 
@@ -192,7 +196,7 @@ def input_lines(path: Path) -> Iterator[str]:
 
 
 def written_lines(shards: Sequence[Shard]) -> Iterator[str]:
-    """Each line in its file's own symbols. A word that was lost in binarising matches nothing that a model writes."""
+    """Decodes shards to text. An <unk> becomes <<unk>>, so that it matches nothing that a model writes."""
     for shard in shards:
         lines = Lines(shard.file.sizes, shard.file.ids)
         for index in range(len(lines)):
@@ -202,7 +206,7 @@ def written_lines(shards: Sequence[Shard]) -> Iterator[str]:
 def paired(
     data: DataConfig, sources: Sentences, targets: Lines, references: Callable[[], Sequence[str]]
 ) -> SequenceSplit:
-    """A pair costs its longer side."""
+    """Joins sources and targets into a split. A pair counts towards `max_tokens` with its longer side."""
     lengths = np.maximum(sources.sizes, targets.sizes)
     order = Order(epoch_batches=data.sample_without_replacement)
     if data.sort_by_source_size:

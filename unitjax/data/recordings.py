@@ -10,9 +10,10 @@ import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
+from jaxtyping import Float
 from tqdm.auto import tqdm
 
 from unitjax.core.errors import Unreadable, UserError, optional
@@ -35,7 +36,7 @@ class Recording:
     paths: tuple[Path, ...]  # one file, or one for each speaker
 
     def measure(self) -> tuple[int, float]:
-        """Its channels and seconds, without decoding it."""
+        """The number of channels and the length in seconds, found without decoding."""
         sizes = []
         for path in self.paths:
             with _opened(path) as file, open_audio(file, path) as audio:
@@ -50,8 +51,8 @@ class Recording:
                 found.append(hashlib.file_digest(file, "sha256").hexdigest())
         return found
 
-    def blocks(self, rate: int, start: float = 0, seconds: float | None = None) -> Iterator[np.ndarray]:
-        """Samples [channel, time] at `rate`. A speaker's own file is mixed down, and goes on as silence if it ends."""
+    def blocks(self, rate: int, start: float = 0, seconds: float | None = None) -> Iterator[Float[np.ndarray, "C T"]]:
+        """Yields a few seconds at a time, at `rate`. A speaker's own file is mixed to mono, and padded if it ends."""
         readers = [_blocks(path, rate, start, seconds) for path in self.paths]
         if len(readers) == 1:
             yield from readers[0]
@@ -72,7 +73,10 @@ def is_audio(path: Path) -> bool:
 
 
 def find_recordings(path: Path, speakers: Sequence[str] = ()) -> list[Recording]:
-    """In a folder and below it, in a wav2vec manifest, or one file. `speakers` mark each one's files by name."""
+    """Lists the recordings under a folder, in a wav2vec manifest, or in one file.
+
+    If each speaker has a separate file, `speakers` are the parts of the file names that tell them apart.
+    """
     if path.is_dir():
         root, names = path, sorted(each.relative_to(path) for each in _audio_under(path, frozenset()))
         # sph2pipe's result stands for the SPHERE file beside it.
@@ -119,7 +123,7 @@ def read_each(
 def survey(
     recordings: Sequence[Recording], channels: int | None = None, skipped: list[str] | None = None
 ) -> tuple[int, dict[Recording, float]]:
-    """The number of channels, by default what most have, and the seconds of each recording that opens and has them."""
+    """Reads headers for the number of channels, by default the commonest, and each usable recording's seconds."""
     bar = tqdm(recordings, "Reading headers", unit="file", delay=2, disable=None, leave=False)
     sizes = dict(read_each(bar, Recording.measure, skipped))
     tally = Counter(count for count, _ in sizes.values())
@@ -136,7 +140,7 @@ def survey(
 
 
 def _audio_under(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
-    """Links are followed, unless they lead back up. Hidden files are passed over."""
+    """The audio files under a folder, except hidden ones. Links are followed, unless they lead back up."""
     if folder.resolve() not in above:
         for path in folder.glob("[!.]*"):
             if path.is_dir():
@@ -146,10 +150,10 @@ def _audio_under(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
 
 
 def _without_mark(name: str, marks: Sequence[str], path: Path) -> tuple[str, int]:
-    """The last mark in the name counts, and of two that end together the longer."""
+    """A name without its speaker's mark, and that speaker. The last mark counts, and the longer one in a tie."""
     if not marks:
         return name, 0
-    fold: Any = str if any(mark in name for mark in marks) else str.lower
+    fold: Callable[[str], str] = str if any(mark in name for mark in marks) else str.lower
     spans = [(at + len(x), len(x), n) for n, x in enumerate(marks) if (at := fold(name).rfind(fold(x))) >= 0]
     if not spans:
         raise UserError(f"{path} has none of {', '.join(marks)} in its name.")
@@ -158,7 +162,7 @@ def _without_mark(name: str, marks: Sequence[str], path: Path) -> tuple[str, int
 
 
 def _read_manifest(path: Path) -> tuple[Path, list[Path]]:
-    """A root folder on the first line, and then a file on each, with its number of samples."""
+    """Reads a wav2vec manifest: a root folder on the first line, then a file and its number of samples on each."""
     lines = [(number, line.strip()) for number, line in enumerate(read_lines(path), 1) if line.strip()]
     names = [Path(re.sub(r"(\s+|\s*[,;]\s*)[0-9]+$", "", line).strip('"')) for _, line in lines]
     for (number, line), name in zip(lines[1:], names[1:], strict=True):
@@ -187,14 +191,14 @@ def _opened(path: Path) -> Iterator[io.BufferedReader]:
         raise Unreadable(f"{path} cannot be read: {error.strerror}.") from None
 
 
-def _blocks(path: Path, rate: int, start: float, seconds: float | None) -> Iterator[np.ndarray]:
-    """Every block but the last has the same size, whatever the file's rate, so that two files stay aligned."""
+def _blocks(path: Path, rate: int, start: float, seconds: float | None) -> Iterator[Float[np.ndarray, "C T"]]:
+    """Resampled blocks of one file. All but the last have one size, whatever its rate, so that files stay aligned."""
     soxr = optional("soxr", "audio")
     with _opened(path) as file, open_audio(file, path) as audio:
-        own, size = audio.rate, _BLOCK_SECONDS * rate
-        resampler = soxr.ResampleStream(own, rate, audio.channels) if own != rate else None
+        file_rate, size = audio.rate, _BLOCK_SECONDS * rate
+        resampler = soxr.ResampleStream(file_rate, rate, audio.channels) if file_rate != rate else None
         ready = nothing = np.zeros((0, audio.channels), np.float32)
-        blocks = audio.blocks(round(start * own), None if seconds is None else round(seconds * own))
+        blocks = audio.blocks(round(start * file_rate), None if seconds is None else round(seconds * file_rate))
         for block in itertools.chain(blocks, [nothing]):
             last = block is nothing
             ready = np.concatenate([ready, resampler.resample_chunk(block, last) if resampler else block])

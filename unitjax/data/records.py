@@ -4,12 +4,12 @@ import dataclasses
 import numbers
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from jaxtyping import Int
 
 from unitjax.core.errors import UserError
-from unitjax.core.files import peek
+from unitjax.core.files import Json, peek
 from unitjax.data.channels import SideChannels, all_speakers, check_side_channels, named_as_speech, side_channels_among
 from unitjax.data.corpus import Corpus
 from unitjax.data.formats.dictionary import SPECIALS, UNK, Dictionary
@@ -23,10 +23,12 @@ FREE = -1  # a frame that the model is to fill
 _LABELS = ("audio", "duration", "f0", "id", "name", "rank", "sample", "score", "speaker", "spk", "spkr", "wav")
 
 
-class UnitRecord(dict[str, Any]):
-    """A record with the identity of its `units` under one of its keys. It knows whether an encoder `heard` them."""
+class UnitRecord(dict[str, Json]):
+    """A record that also describes its `units`. `heard` says that an audio encoder made them, and not a model."""
 
-    def __init__(self, channels: Any = (), units: Units | None = None, *, heard: bool = False):
+    def __init__(
+        self, channels: Record | Iterable[tuple[str, Json]] = (), units: Units | None = None, *, heard: bool = False
+    ):
         super().__init__(channels)
         self.update(units.record_entry() if units else {})
         self.heard = heard
@@ -36,13 +38,13 @@ class UnitRecord(dict[str, Any]):
         return units_of(self)
 
 
-def units_of(dialogue: Any, place: str = "The dialogue") -> Units:
-    """The identity that a record carries."""
+def units_of(dialogue: object, place: str = "The dialogue") -> Units:
+    """The description of its units that a record carries, which may be empty."""
     return Units.of_record(dialogue, place)
 
 
 def read_unit_lines(path: Path) -> Iterator[tuple[str, Record]]:
-    """Records, or else plain lines of one channel's units, each perhaps after NAME and a bar as fairseq writes them."""
+    """Reads a file of records, or of one channel's units in lines of UNITS or fairseq's NAME|UNITS."""
     first, lines = peek(path)
     if is_record(first):
         yield from read_records(path, lines)
@@ -58,13 +60,14 @@ def read_unit_lines(path: Path) -> Iterator[tuple[str, Record]]:
 
 
 def with_folder_units(records: Iterable[tuple[str, Record]], path: Path) -> Iterator[tuple[str, Record]]:
-    """The records of the file at `path`, each with its own identity completed by the units.json beside that file."""
+    """Adds to each record's description of its units what the units.json beside the file at `path` says."""
     beside = Units.in_folder(path.parent)
     for place, record in records:
         yield place, {**record, **units_of(record, place).completed(beside).record_entry()}
 
 
 def channel_symbols(record: Record, channel: str, place: str) -> list[str]:
+    """One channel of a record as a list of symbols, whether it is a string, a list or an array."""
     if channel not in record:
         hint = f" Its keys are {', '.join(map(str, record))}." if record else ""
         raise UserError(f"{place}: there is no {channel}.{hint}")
@@ -92,12 +95,12 @@ def unit_channels(record: Record, place: str, side_channels: SideChannels = None
     return names
 
 
-def _is_sequence(value: Any) -> bool:
+def _is_sequence(value: object) -> bool:
     return np.iterable(value) and not isinstance(value, Mapping)
 
 
-def as_record(dialogue: Any, place: str) -> Record:
-    """From a record, from a list or array of channels, or from one channel's units."""
+def as_record(dialogue: object, place: str) -> Record:
+    """Converts a record, a list or array of channels, or one channel's units to a record."""
     if isinstance(dialogue, Mapping):
         return dialogue
     if not isinstance(dialogue, str | list | tuple | np.ndarray):
@@ -108,7 +111,7 @@ def as_record(dialogue: Any, place: str) -> Record:
 
 
 def speakers_of(record: Record, place: str, side_channels: SideChannels = None) -> list[str]:
-    """Like `unit_channels`, but it asks if a side channel may be among them."""
+    """Like `unit_channels`, but raises a `UserError` if an undeclared side channel may be among them."""
     given = check_side_channels(side_channels, record, place)
     if given is None:
         given = side_channels_among(units_of(record, place).side_channels, record)
@@ -116,6 +119,7 @@ def speakers_of(record: Record, place: str, side_channels: SideChannels = None) 
 
 
 def channel_rows(record: Record, channels: Iterable[str], place: str) -> dict[str, list[str]]:
+    """The symbols of each of these channels, which must be equally long."""
     rows = {channel: channel_symbols(record, channel, place) for channel in channels}
     _check_lengths(rows, place)
     return rows
@@ -127,13 +131,13 @@ def _check_lengths(channels: Mapping[str, Sized], place: str, hint: str = "") ->
         raise UserError(f"{place}: the channels differ in length: {lengths}.{hint}")
 
 
-def opening_frames(corpus: Corpus, frames: int, lines: int = 4) -> Iterator[np.ndarray]:
-    """The start of a corpus's first lines, [channel, time], to try generation on."""
+def opening_frames(corpus: Corpus, frames: int, lines: int = 4) -> Iterator[Int[np.ndarray, "C T"]]:
+    """The start of a corpus's first lines, as prompts for sample generations."""
     return (corpus.line(index, 0, frames) for index in range(min(lines, len(corpus.sizes))))
 
 
 class RecordTokenizer:
-    """Translates between records and ids [channel, time]."""
+    """Converts between records and arrays of ids."""
 
     def __init__(self, dictionaries: Mapping[str, Dictionary], units: Units | None = None):
         self._dictionaries, self.units = dictionaries, units or Units()
@@ -142,7 +146,8 @@ class RecordTokenizer:
             for channel, dictionary in dictionaries.items()
         }
 
-    def encode(self, record: Record, place: str, *, allow_free: bool) -> np.ndarray:
+    def encode(self, record: Record, place: str, *, allow_free: bool) -> Int[np.ndarray, "C T"]:
+        """A record's ids. With `allow_free`, <unk> becomes `FREE`, a frame to generate."""
         if not isinstance(record, Mapping):
             raise UserError(f"{place}: expected a dict with the keys {', '.join(self._ids)}.")
         units_of(record, place).check(self.units, place, "the model")
@@ -151,12 +156,12 @@ class RecordTokenizer:
         return np.array(list(channels.values()), np.int32)
 
     def units_after(self, prompt: Record) -> Units:
-        """The identity of a prompt's continuation: the model's, and what the prompt adds about the units themselves."""
+        """Describes the units of a prompt's continuation: as the model does, plus what the prompt adds."""
         if RECORD_KEY not in prompt:
             return self.units
         return dataclasses.replace(self.units.completed(units_of(prompt)), side_channels=self.units.side_channels)
 
-    def decode(self, ids: np.ndarray) -> dict[str, str]:
+    def decode(self, ids: Int[np.ndarray, "C T"]) -> dict[str, str]:
         pairs = zip(self._dictionaries.items(), ids, strict=True)
         return {channel: dictionary.decode(row) for (channel, dictionary), row in pairs}
 

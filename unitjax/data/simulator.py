@@ -8,10 +8,12 @@ pauses, and the next turn starts around the signal, so each channel helps to pre
 from pathlib import Path
 
 import numpy as np
+from jaxtyping import Int
 
 from unitjax.core.cache import cached_folder
 from unitjax.core.outputs import replacing
 from unitjax.data.formats.units import Units
+from unitjax.data.shapes import Ids
 
 CHANNELS = ("unitA", "unitB")
 UNITS = 32
@@ -22,6 +24,8 @@ _VERSION = 2  # names the cached corpus: raise it with any change here
 
 
 class Simulator:
+    """Draws conversations from a random lexicon, in which each word has three possible successors."""
+
     def __init__(self, seed: int = 0):
         self._random = np.random.default_rng(seed)
         sounds = np.arange(TURN_END + 1, UNITS)
@@ -29,12 +33,11 @@ class Simulator:
         self._successors = self._random.integers(len(self._words), size=(len(self._words), 3))
         self._durations = self._random.integers(2, 5, size=UNITS)
 
-    def conversation(self, frames: int) -> np.ndarray:
-        """Units [channel, time]."""
+    def conversation(self, frames: int) -> Int[np.ndarray, "C T"]:
         random = self._random
         units = np.full((len(CHANNELS), frames), SILENCE)
 
-        def say(speaker: int, start: int, sound: np.ndarray) -> int:
+        def say(speaker: int, start: int, sound: Ids) -> int:
             place = units[speaker, start : start + len(sound)]
             place[:] = sound[: len(place)]
             return start + len(sound)
@@ -51,7 +54,7 @@ class Simulator:
             speaker = 1 - speaker
         return units
 
-    def _phrase(self) -> np.ndarray:
+    def _phrase(self) -> Ids:
         word, sounds = self._random.integers(len(self._words)), []
         for _ in range(self._random.integers(2, 6)):
             sounds.append(self._words[word])

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from jaxtyping import Float, Shaped
 
 from unitjax.core.errors import UserError
 from unitjax.core.options import options
@@ -15,9 +16,10 @@ from unitjax.data.batching.collate import Arrays
 from unitjax.data.batching.examples import Selection
 from unitjax.data.formats.dictionary import EOS, UNK, Dictionary, language_tag
 from unitjax.data.formats.lines import Lines
-from unitjax.data.formats.manifest import Manifest
+from unitjax.data.formats.manifest import Column, Manifest
 from unitjax.data.formats.speech_config import TextToUnitConfig
 from unitjax.data.formats.tokenizers import Tokenizer
+from unitjax.data.shapes import Indices
 
 
 @options
@@ -31,7 +33,7 @@ def _has_codes(dictionary: Dictionary) -> bool:
 
 
 class Phones:
-    """A dictionary of names also reads codes: code n is row n, from 0, as in SpeechLM's published files."""
+    """Encodes phones. Where the dictionary has names, numbers work too: n is row n, from 0, as in SpeechLM's files."""
 
     def __init__(
         self,
@@ -49,7 +51,7 @@ class Phones:
         self.ids = ({} if _has_codes(dictionary) else codes) | dictionary.ids | (names.ids if names else {})
 
     def with_codes_of(self, path: Path) -> "Phones":
-        """Codes count the rows of the dictionary that came with them, which may be in another order."""
+        """A copy whose numeric codes count the rows of the dictionary at `path`, which may be in another order."""
         return Phones(self.dictionary, self.tokenizer, self._names, Dictionary.load(path)) if path.is_file() else self
 
     def encode(self, text: str) -> list[int]:
@@ -70,17 +72,17 @@ class Phones:
 
 @dataclasses.dataclass(frozen=True)
 class PhoneRows:
-    """One manifest. Values for each phone have a 0 for the language tag and for the end symbol."""
+    """A manifest's encoded inputs. Values for each phone have a 0 for the language tag and for the end symbol."""
 
     manifest: Manifest
     phones: Lines
     by_phone: dict[str, Lines]  # those of duration, pitch and energy that it has
-    speakers: np.ndarray | None
-    speaker_pool: np.ndarray | None  # vectors to draw from
+    speakers: Shaped[np.ndarray, "N ..."] | None  # an id or a vector for each row
+    speaker_pool: Float[np.ndarray, "pool D"] | None  # vectors to draw from
     seed: int
     first: int = 0  # its first row's number in the whole input
 
-    def read(self, indices: np.ndarray, width: int, epoch: int) -> Arrays:
+    def read(self, indices: Indices, width: int, epoch: int) -> Arrays:
         arrays = {"source": self.phones.take(indices, width), "source_lengths": self.phones.lengths(indices)}
         arrays |= {name: lines.take(indices, width, fill=0) for name, lines in self.by_phone.items()}
         if (pool := self.speaker_pool) is not None:
@@ -93,7 +95,7 @@ class PhoneRows:
 
 @dataclasses.dataclass(frozen=True)
 class Reader:
-    """How a model reads manifests."""
+    """Encodes manifests as `PhoneRows`, with a model's phones, speakers and `contours` (pitch and energy)."""
 
     phones: Phones
     settings: TextToUnitConfig
@@ -108,18 +110,17 @@ class Reader:
             with speech.located(manifest, index):
                 tag = [language_tag(manifest.column("tgt_lang")[index])] if tagged else []
                 known.check(tag, "the language tag")
-                encoded.append([*map(known.ids.get, tag), *known.encode(str(text)), EOS])
+                encoded.append([*map(known.ids.__getitem__, tag), *known.encode(str(text)), EOS])
         if known.tokenizer.subwords:  # a piece may be unknown, unlike a phone
             texts, name = list(map(str, manifest.column("tgt_text"))), self.settings.src_vocab_filename
             known.tokenizer.encode_targets(texts, known.dictionary, name, manifest.place)
-        phones = Lines.of(encoded)  # type: ignore[arg-type]
+        phones = Lines.of(encoded)
 
         by_phone = {}
         for name in ("duration", *self.contours):
             if name in manifest.columns:
-                rows = (
-                    manifest.integers(name) if name == "duration" else self._vectors(manifest, manifest.columns[name])
-                )
+                values = manifest.columns[name]
+                rows = manifest.integers(name) if name == "duration" else self._vectors(manifest, values)
                 for index in np.flatnonzero([len(row) for row in rows] != phones.sizes - 1 - tagged)[:1]:
                     count = phones.sizes[index] - 1 - tagged
                     raise UserError(f"{manifest.place(index)}: {len(rows[index])} values of {name} for {count} phones.")
@@ -130,11 +131,14 @@ class Reader:
         path = manifest.path and manifest.path.parent / self.settings.src_vocab_filename
         return self.phones.with_codes_of(path) if path else self.phones
 
-    def _vectors(self, manifest: Manifest, values: Sequence[Any], width: int | None = None) -> Any:
+    def _vectors(self, manifest: Manifest, values: Column, width: int | None = None) -> Any:
         root = speech.find_root(manifest, values[0], self.config_yaml, TextToUnitConfig)
         return speech.read_vectors(manifest, values, root, width)
 
-    def _speakers(self, manifest: Manifest) -> tuple[np.ndarray | None, np.ndarray | None]:
+    def _speakers(
+        self, manifest: Manifest
+    ) -> tuple[Shaped[np.ndarray, "N ..."] | None, Float[np.ndarray, "pool D"] | None]:
+        """Each row's speaker, or else a pool of speaker vectors to draw from."""
         if self.speakers:
             return manifest.indices_in(self.speakers, "speaker", "speakers"), None
         if not self.speaker_width:
@@ -144,13 +148,12 @@ class Reader:
             return self._vectors(manifest, manifest.column("speaker_embed"), self.speaker_width), None
         if self.settings.random_speaker:
             return None, speaker_pool(speech.find_root(manifest, kind, self.config_yaml, TextToUnitConfig) / kind)
-        return self._vectors(
-            manifest, [f"{kind}/{name}.npy" for name in manifest.columns["id"]], self.speaker_width
-        ), None
+        paths = [f"{kind}/{name}.npy" for name in manifest.columns["id"]]
+        return self._vectors(manifest, paths, self.speaker_width), None
 
 
 @functools.lru_cache(1)
-def speaker_pool(folder: Path) -> np.ndarray:
+def speaker_pool(folder: Path) -> Float[np.ndarray, "pool D"]:
     vectors = [speech.read_vector(path, Path()) for path in sorted(folder.glob("*.npy"))]
     if len({len(vector) for vector in vectors}) != 1:
         raise UserError(f"{folder} must hold speaker vectors of one width, as .npy files.")
@@ -158,7 +161,7 @@ def speaker_pool(folder: Path) -> np.ndarray:
 
 
 class AlignedExamples:
-    """Rows with their units, each checked against its durations."""
+    """Training examples: phones with their target units, whose number must be the sum of the durations."""
 
     def __init__(self, rows: PhoneRows, units: int, limits: tuple[int, int], *, skip: bool):
         manifest, targets = rows.manifest, rows.manifest.integers("unit")
@@ -178,6 +181,6 @@ class AlignedExamples:
         self.selection = Selection(self._units.sizes, faults, manifest.place, skip=skip)
         self._phone_widths = self.selection.widths(rows.phones.sizes)
 
-    def read(self, indices: np.ndarray, width: int, epoch: int) -> Arrays:
+    def read(self, indices: Indices, width: int, epoch: int) -> Arrays:
         target = {"target": self._units.take(indices, width), "target_lengths": self._units.lengths(indices)}
         return self._rows.read(indices, self._phone_widths[width], epoch) | target

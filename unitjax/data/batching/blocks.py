@@ -4,10 +4,12 @@ import functools
 from typing import Literal, NamedTuple
 
 import numpy as np
+from jaxtyping import Int
 
 from unitjax.core.options import BreakMode
 from unitjax.data.corpus import Corpus
 from unitjax.data.formats.dictionary import BOS, EOS, PAD, UNK
+from unitjax.data.shapes import Frames, Indices
 
 ShortenMethod = Literal["none", "truncate", "random_crop"]
 
@@ -15,11 +17,13 @@ _LOOK_AHEAD = 64
 
 
 class BlockRows(NamedTuple):
-    source: np.ndarray  # [row, channel, time]
-    target: np.ndarray  # the same shape; PAD over context and padding
+    source: Frames  # the model's input
+    target: Frames  # one frame later; PAD over context and padding
 
 
-def cut(bounds: np.ndarray, size: int, mode: BreakMode) -> tuple[np.ndarray, np.ndarray]:
+def cut(
+    bounds: Int[np.ndarray, " N+1"], size: int, mode: BreakMode
+) -> tuple[Int[np.ndarray, " blocks"], Int[np.ndarray, " blocks"]]:
     """The start and end of each block, in a stream whose line i spans `bounds[i]` to `bounds[i + 1]`."""
     if mode == "none":
         starts = np.arange(0, bounds[-1], size)
@@ -31,12 +35,12 @@ def cut(bounds: np.ndarray, size: int, mode: BreakMode) -> tuple[np.ndarray, np.
     separator = (np.diff(bounds) == 1) & (mode == "complete_doc")  # an empty line ends a document
     next_separator = np.minimum.accumulate(np.where(separator, lines, len(lines))[::-1])[::-1]
     following = np.where(separator, lines + 1, np.minimum(following, next_separator))
-    opens, line = np.zeros(len(lines), bool), 0
+    starts_block, line = np.zeros(len(lines), bool), 0
     while line < len(lines):
-        opens[line] = True
+        starts_block[line] = True
         line = following[line]
-    opens &= ~separator
-    return bounds[:-1][opens], bounds[following[opens]]
+    starts_block &= ~separator
+    return bounds[:-1][starts_block], bounds[following[starts_block]]
 
 
 class Blocks:
@@ -70,8 +74,8 @@ class Blocks:
             self.lengths = self.lengths + self._context
         self._shifts = functools.lru_cache(maxsize=1)(self._line_shifts)
 
-    def read(self, indices: np.ndarray, width: int, epoch: int = 0) -> BlockRows:
-        """Rows of `width` frames. A negative index gives a row of padding."""
+    def read(self, indices: Indices, width: int, epoch: int = 0) -> BlockRows:
+        """Reads blocks as rows of `width` frames. A negative index gives a row of padding."""
         block, offset = indices[:, None], np.arange(width)[None]
         real = (offset < self.lengths[block]) & (block >= 0)
         scored = real
@@ -84,37 +88,37 @@ class Blocks:
         at_bos = (offset < self._bos)[:, None]
         after_line = ((offset == self._bos) & self._starts_line[block])[:, None]
         source = np.where(at_bos, BOS, np.where(after_line, EOS, self._take(position - 1, epoch)))
-        target = np.where(at_bos, BOS, self._predicted(position, epoch))
+        target = np.where(at_bos, BOS, self._targets(position, epoch))
         return BlockRows(np.where(real[:, None], source, PAD), np.where(scored[:, None], target, PAD))
 
-    def overrun(self, indices: np.ndarray, limit: int | None, epoch: int = 0) -> np.ndarray:
-        """For how many frames each block's last unit goes on after it, [row, channel], counted up to `limit`."""
+    def overrun(self, indices: Indices, limit: int | None, epoch: int = 0) -> Int[np.ndarray, "B C"]:
+        """For how many frames each block's last unit continues past its end. Counting stops once it reaches `limit`."""
         ends = self.ends[indices][:, None]
-        last = self._predicted(ends - 1, epoch)
+        last = self._targets(ends - 1, epoch)
         extra = np.zeros(last.shape[:2], np.int32)
-        going = np.full(extra.shape, self._mode == "none")  # other modes end their blocks with a line
+        continuing = np.full(extra.shape, self._mode == "none")  # other modes end their blocks with a line
         seen, ahead = 0, _LOOK_AHEAD
-        while going.any() and (limit is None or seen < limit):
+        while continuing.any() and (limit is None or seen < limit):
             position = ends + seen + np.arange(ahead)
-            same = (self._predicted(position, epoch) == last) & (position < self._bounds[-1])[:, None]
+            same = (self._targets(position, epoch) == last) & (position < self._bounds[-1])[:, None]
             unbroken = same.all(-1)
-            extra += going * np.where(unbroken, ahead, same.argmin(-1))
-            going &= unbroken
+            extra += continuing * np.where(unbroken, ahead, same.argmin(-1))
+            continuing &= unbroken
             seen, ahead = seen + ahead, min(4 * ahead, 2**14)
         return extra
 
-    def _predicted(self, position: np.ndarray, epoch: int) -> np.ndarray:
+    def _targets(self, position: Int[np.ndarray, "B T"], epoch: int) -> Frames:
         ids = self._take(position, epoch)
         return ids if self._output_size is None else np.where(ids < self._output_size, ids, UNK)
 
-    def _take(self, position: np.ndarray, epoch: int) -> np.ndarray:
+    def _take(self, position: Int[np.ndarray, "B T"], epoch: int) -> Frames:
         position = np.clip(position, 0, self._bounds[-1] - 1)
         if self._shorten != "none":
             shifts = self._shifts(epoch if self._shorten == "random_crop" else 0)
             position = position + shifts[np.searchsorted(self._bounds, position, "right") - 1]
         return self._corpus.take(position)
 
-    def _line_shifts(self, epoch: int) -> np.ndarray:
+    def _line_shifts(self, epoch: int) -> Int[np.ndarray, " N"]:
         """How far each shortened line lies from its place in the corpus."""
         dropped = self._corpus.sizes - self._kept
         shifts = np.cumsum(dropped, dtype=np.int64) - dropped

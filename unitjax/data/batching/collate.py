@@ -1,12 +1,14 @@
-"""Batches of examples that are already in memory, in few shapes, and windows over long ones."""
+"""Padded batches of examples that are already in memory, and sliding windows over long sequences."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Int, Shaped
 
 from unitjax.data.batching.plan import Batch, BatchPlan, Order, round_up
+from unitjax.data.shapes import Indices, Lengths
 
 Arrays = dict[str, np.ndarray]
 
@@ -14,7 +16,7 @@ _MAX_ROWS_PER_DEVICE = 64
 
 
 class Window(NamedTuple):
-    """Frames `start` to `end`, of which those before `new` are only context."""
+    """A sliding window over frames `start` to `end`, of which those before `new` are only context."""
 
     start: int
     new: int
@@ -40,25 +42,25 @@ def windows(total: int, context: int, first: int = 0) -> list[Window]:
 
 
 def overlapping(
-    blocks: Iterable[np.ndarray], size: int, margin: int, hop: int = 1, field: int = 1
-) -> Iterator[tuple[np.ndarray, slice]]:
+    blocks: Iterable[Shaped[np.ndarray, "*leading _"]], size: int, margin: int, hop: int = 1, field: int = 1
+) -> Iterator[tuple[Shaped[np.ndarray, "*leading _"], slice]]:
     """Cuts a stream along its last axis into pieces of up to `size` frames, each with the frames to keep of it.
 
-    Those cover the stream once, and have `margin` frames on each side except at its ends. A frame is
-    `field` entries long, and starts `hop` after the one before.
+    The kept frames cover the stream once, and have `margin` frames on each side except at its ends.
+    A frame is `field` entries long (its receptive field), and starts `hop` after the one before.
     """
-    span, first, held = (size - 1) * hop + field, 0, None
+    span, first, buffer = (size - 1) * hop + field, 0, None
     for block in blocks:
-        held = block if held is None else np.concatenate([held, block], -1)
-        while held.shape[-1] >= span + hop:
-            yield held[..., :span], slice(first, size - margin)
-            held, first = held[..., (size - 2 * margin) * hop :], margin
-    if held is not None and held.shape[-1] >= field:
-        yield held, slice(first, (held.shape[-1] - field) // hop + 1)
+        buffer = block if buffer is None else np.concatenate([buffer, block], -1)
+        while buffer.shape[-1] >= span + hop:
+            yield buffer[..., :span], slice(first, size - margin)
+            buffer, first = buffer[..., (size - 2 * margin) * hop :], margin
+    if buffer is not None and buffer.shape[-1] >= field:
+        yield buffer, slice(first, (buffer.shape[-1] - field) // hop + 1)
 
 
 def few_shapes(
-    lengths: Any,
+    lengths: Sequence[int] | Lengths,
     max_tokens: int,
     devices: int,
     unit: int,
@@ -81,21 +83,23 @@ def few_shapes(
         yield batch._replace(rows=rows)
 
 
-def filled(batch: Batch) -> np.ndarray:
-    """An index for each row, and -1 for those that only fill the shape."""
+def filled(batch: Batch) -> Indices:
+    """A batch's example indices, padded with -1 to its number of rows."""
     return np.pad(batch.indices, (0, batch.rows - len(batch.indices)), constant_values=-1)
 
 
-def stack(sequences: Sequence[np.ndarray], width: int, fill: float = 0) -> np.ndarray:
-    """Sequences [time, ...] as rows [row, width, ...], padded on the right."""
+def stack(
+    sequences: Sequence[Shaped[np.ndarray, "_ ..."]], width: int, fill: float = 0
+) -> Shaped[np.ndarray, "B T ..."]:
+    """Stacks sequences as rows of `width` steps, padded on the right."""
     stacked = np.full((len(sequences), width, *sequences[0].shape[1:]), fill, sequences[0].dtype)
     for row, sequence in zip(stacked, sequences, strict=True):
         row[: len(sequence)] = sequence
     return stacked
 
 
-class Padded(NamedTuple):
-    indices: np.ndarray
+class PaddedBatch(NamedTuple):
+    indices: Int[np.ndarray, " examples"]  # of the examples in the first rows
     arrays: Arrays
 
 
@@ -106,16 +110,15 @@ def padded_batches(
     devices: int,
     unit: int,
     max_rows: int = _MAX_ROWS_PER_DEVICE,
-) -> Iterator[Padded]:
+) -> Iterator[PaddedBatch]:
     """The indices and stacked arrays of each batch. Zeros pad the rows and the last axis, to a multiple of `unit`."""
     for batch in few_shapes(lengths, max_tokens, devices, unit, min(max_rows, _MAX_ROWS_PER_DEVICE)):
-        rows = batch.rows
         arrays = {}
         for name, first in examples[batch.indices[0]].items():
-            stacked = np.zeros((rows, *first.shape[:-1], batch.width) if first.ndim else rows, first.dtype)
+            stacked = np.zeros((batch.rows, *first.shape[:-1], batch.width) if first.ndim else batch.rows, first.dtype)
             for row, index in enumerate(batch.indices):
                 array = examples[index][name]
-                place: Any = (row, *map(slice, array.shape))
+                place: tuple[int | slice, ...] = (row, *map(slice, array.shape))
                 stacked[place] = array
             arrays[name] = stacked
-        yield Padded(batch.indices, arrays)
+        yield PaddedBatch(batch.indices, arrays)

@@ -1,4 +1,4 @@
-"""What the tasks with one example a row share: their options, their limits, and their batch plans."""
+"""Options, length limits and batch plans for the tasks that have one example in each row of a batch."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -7,10 +7,12 @@ from typing import Annotated
 
 import numpy as np
 import pydantic
+from jaxtyping import Bool, Int
 
 from unitjax.core.errors import UserError
 from unitjax.core.options import Count, Folder, Natural, options
 from unitjax.data.batching.plan import BatchPlan, Order, longest_up_to
+from unitjax.data.shapes import Lengths
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +48,7 @@ class ExampleConfig(DataOptions):
     """Skip and count validation examples over the limits, instead of refusing them."""
 
     def folder(self, generate: Callable[[], Path]) -> Path:
+        """The data folder or, if none is named, the one that `generate` makes."""
         if self.path is None:
             return generate()
         folder = local_folder(self.path)
@@ -70,9 +73,9 @@ class Selection:
     """The examples that are within the limits, each with the length that decides its bucket."""
 
     def __init__(
-        self, lengths: np.ndarray, faults: Mapping[str, np.ndarray], place: Callable[[int], str], *, skip: bool
+        self, lengths: Lengths, faults: Mapping[str, Bool[np.ndarray, " N"]], place: Callable[[int], str], *, skip: bool
     ):
-        """`faults` has, for each reason to leave examples out, which ones it applies to."""
+        """`faults` maps each reason for leaving examples out to a mask of them. Without `skip`, any is an error."""
         self.kept = np.ones(len(lengths), bool)
         self.dropped: dict[str, int] = {}
         for reason, faulty in faults.items():
@@ -87,17 +90,17 @@ class Selection:
         self.lengths = np.where(self.kept, lengths, _LEFT_OUT) if self.dropped else lengths
         self.longest = int(lengths.max(initial=1, where=self.kept))
 
-    def follow(self, keys: np.ndarray) -> None:
-        """Raises lengths until they never fall as `keys` rise, so that the buckets too are sorted by those."""
+    def follow(self, keys: Int[np.ndarray, " N"]) -> None:
+        """Raises the lengths until they are monotonic in `keys`, so that the buckets too are sorted by those."""
         table = longest_up_to(keys[self.kept], self.lengths[self.kept])
         self.lengths = np.where(self.kept, table[np.where(self.kept, keys, 0)], _LEFT_OUT)
 
-    def widths(self, other_lengths: np.ndarray) -> np.ndarray:
-        """A table from a batch's width to that of its other arrays."""
+    def widths(self, other_lengths: Lengths) -> Int[np.ndarray, " widths"]:
+        """A lookup table from a batch's width to the width that its other sequences, such as targets, need."""
         return longest_up_to(self.lengths[self.kept], other_lengths[self.kept])
 
     def plan(self, data: ExampleConfig, passes: int, order: Order, *, training: bool) -> BatchPlan:
-        """Validation is not worth a refusal over its budget, nor as many compilations."""
+        """The kept examples' batch plan. For validation, it has half the buckets and fits the longest example."""
         return BatchPlan(
             self.lengths,
             data.max_tokens * passes if training else max(data.max_tokens, self.longest),

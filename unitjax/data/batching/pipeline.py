@@ -7,10 +7,12 @@ from typing import Protocol
 
 import grain
 import numpy as np
+from jaxtyping import Int
 
 from unitjax.data.batching.collate import Arrays
 from unitjax.data.batching.plan import Batch, BatchPlan
 from unitjax.data.formats.lines import locate
+from unitjax.data.shapes import Indices
 
 # At the best length, this share of a pass goes to moving the weights, and as much to missing the cache.
 # The first is the same for any length, and the second grows with it.
@@ -18,27 +20,31 @@ _PASS_COST = 0.15
 
 
 class Examples(Protocol):
-    def read(self, indices: np.ndarray, width: int, epoch: int) -> Arrays:
-        """Arrays with a row for each index. A negative index gives a row that counts for nothing."""
+    """A dataset that reads any of its examples as one padded batch."""
+
+    def read(self, indices: Indices, width: int, epoch: int) -> Arrays:
+        """Returns arrays with a row for each index. A negative index gives a row of padding, which has no loss."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Source:
+    """A dataset together with its batch plan."""
+
     examples: Examples
     plan: BatchPlan
 
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """How a batch is dealt out over accumulation steps and devices."""
+    """How a batch's rows are divided among gradient accumulation passes and devices."""
 
     devices: int = 1
     local: tuple[int, ...] = (0,)  # the devices that this host feeds
     accumulation: int = 1
     best_frames: int | None = None  # for one device in one pass, if passes smaller than asked for are faster
 
-    def local_rows(self, rows: int, width: int) -> np.ndarray:
-        """This host's row numbers, [pass, row]. Those from `rows` on only fill the shape."""
+    def local_rows(self, rows: int, width: int) -> Int[np.ndarray, "passes B"]:
+        """The numbers of the rows that this host reads in each pass. Numbers from `rows` on are padding."""
         per_device = -(-rows // (self.accumulation * self.devices))
         if self.best_frames:
             sizes = np.arange(1, per_device + 1)
@@ -72,7 +78,7 @@ def steps_in(sources: Sequence[Source], epochs: int) -> int:
 
 
 def fingerprint(sources: Sequence[Source]) -> str:
-    """Changes with the batch plan and with the examples' lengths, and with the content of a sample of them."""
+    """A digest of the training data: its batch plans, its examples' lengths, and the content of a sample."""
     digest = hashlib.sha256()
     for source in sources:
         digest.update(source.plan.fingerprint())
@@ -86,6 +92,8 @@ def fingerprint(sources: Sequence[Source]) -> str:
 def training_batches(
     sources: Sequence[Source], steps: range, layout: Layout, seed: int, prefetch: int = 4
 ) -> Iterable[Arrays]:
+    """This host's part of the batch of each training step, prefetched in a background thread."""
+
     def read(step: int) -> Arrays:
         source, epoch, index = _position(sources, step)
         return read_batch(source.examples, source.plan.batch(index, seed, epoch), layout, epoch)
@@ -99,7 +107,7 @@ def evaluation_batches(source: Source, layout: Layout, prefetch: int) -> Iterabl
 
 
 def reading_ahead(batches: Iterable[Arrays], report: Callable[[Exception], None]) -> Iterator[Arrays]:
-    """The batches up to one that cannot be read. Its error is reported before the batch ahead of it is given out.
+    """Yields batches until one cannot be read, and reports that error before it yields the last good one.
 
     That leaves several hosts an update's time to agree on stopping. An error in the first batch is raised.
     """
@@ -121,7 +129,7 @@ class ReportingExamples:
     examples: Examples
     report: Callable[[Exception], None]
 
-    def read(self, indices: np.ndarray, width: int, epoch: int) -> Arrays:
+    def read(self, indices: Indices, width: int, epoch: int) -> Arrays:
         try:
             return self.examples.read(indices, width, epoch)
         except Exception as error:

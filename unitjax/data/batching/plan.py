@@ -6,12 +6,16 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float, Int
 
 from unitjax.core.errors import UserError
+from unitjax.data.shapes import Lengths
 
 
 class Batch(NamedTuple):
-    indices: np.ndarray  # of the examples; a bucket's last batch may have fewer than `rows`
+    """One batch of a plan: which examples it holds, and the shape that they are padded to."""
+
+    indices: Int[np.ndarray, " examples"]  # a bucket's last batch may have fewer than `rows`
     rows: int
     width: int
 
@@ -20,12 +24,12 @@ class Batch(NamedTuple):
 class Order:
     """How an epoch is arranged. By default a seed shuffles the examples within each bucket, and then the batches."""
 
-    by: np.ndarray | None = None  # a key for each example, which sorts its bucket; the shuffle only breaks ties
+    by: Int[np.ndarray, " N"] | None = None  # sort keys within each bucket; the shuffle only breaks ties
     mix_rows: bool = True
     mix_batches: bool = True
-    descending: bool = False  # of batches that are not mixed
+    descending: bool = False  # reverses the batches, if they are not shuffled
     epoch_batches: int | None = None  # an epoch is the next so many batches, whatever the size of the corpus
-    repeats: np.ndarray | None = None  # how often, on average, each example comes in an epoch
+    repeats: Float[np.ndarray, " N"] | None = None  # how often, on average, each example comes in an epoch
 
 
 class BatchPlan:
@@ -37,13 +41,13 @@ class BatchPlan:
 
     def __init__(
         self,
-        lengths: np.ndarray,
+        lengths: Lengths,
         max_tokens: int,
         *,
         max_rows: int | None = None,
         max_length: int | None = None,
         buckets: int = 8,
-        widths: np.ndarray | None = None,
+        widths: Int[np.ndarray, " widths"] | None = None,
         row_multiple: int = 1,
         even: bool = False,
         order: Order | None = None,
@@ -52,13 +56,13 @@ class BatchPlan:
         if longest > max_tokens:
             raise UserError(f"max_tokens is {max_tokens}, too few for one row of {longest} frames. Raise it.")
         self._max_tokens, self._max_rows = max_tokens, max_rows or max_tokens
-        self._row_multiple, self._arrangement = row_multiple, order or Order()
+        self._row_multiple, self._order_options = row_multiple, order or Order()
         candidates = _candidate_widths(longest) if widths is None else widths
         counts = np.bincount(np.searchsorted(candidates, lengths), minlength=len(candidates) + 1)
         self.widths, self._counts = self._merge(candidates, counts[:-1], buckets)
         self._bucket = np.searchsorted(self.widths, lengths).astype(np.uint8)
-        self._members = self._counts  # as opposed to the rows drawn from them
-        if (repeats := self._arrangement.repeats) is not None:
+        self._bucket_sizes = self._counts  # `_counts` are the rows drawn from each bucket in an epoch
+        if (repeats := self._order_options.repeats) is not None:
             self._counts = np.ceil(np.bincount(self._bucket, repeats)[: len(self.widths)]).astype(np.int64)
         self._rows = np.minimum(self._capacity(self.widths), self._counts)
         batches = -(-self._counts // self._rows)
@@ -73,16 +77,16 @@ class BatchPlan:
         self._cached: tuple[object, np.ndarray, np.ndarray] | None = None
 
     def __len__(self) -> int:
-        return self._arrangement.epoch_batches or len(self._batch_bucket)
+        return self._order_options.epoch_batches or len(self._batch_bucket)
 
     def __iter__(self) -> Iterator[Batch]:
         return (self.batch(index) for index in range(len(self)))
 
     def batch(self, index: int, seed: int | None = None, epoch: int = 0) -> Batch:
         """Batch `index` of an epoch. Without a seed, buckets go from short to long and keep the corpus order."""
-        if size := self._arrangement.epoch_batches:
+        if size := self._order_options.epoch_batches:
             rounds, places = np.divmod(epoch * size + np.arange(size), len(self._batch_bucket))
-            taken = index if self._arrangement.mix_batches else np.argsort(places, kind="stable")[index]
+            taken = index if self._order_options.mix_batches else np.argsort(places, kind="stable")[index]
             epoch, index = int(rounds[taken]), int(places[taken])
         examples, batches = self._order(seed, epoch)
         bucket, start = self._batch_bucket[batches[index]], self._batch_start[batches[index]]
@@ -90,14 +94,14 @@ class BatchPlan:
         return Batch(examples[start : min(start + rows, self._ends[bucket])], rows, int(self.widths[bucket]))
 
     def fingerprint(self) -> bytes:
-        """Equal for plans that give the same batches."""
+        """Bytes that identify the plan. They are equal for plans that give the same batches."""
         return np.array([*self.widths, *self._rows, *self._counts, zlib.crc32(self._bucket.data)], "<i8").tobytes()
 
-    def _order(self, seed: int | None, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+    def _order(self, seed: int | None, epoch: int) -> tuple[Int[np.ndarray, " examples"], Int[np.ndarray, " batches"]]:
         cached = self._cached
         if cached is None or cached[0] != (seed, epoch):
-            order, random = self._arrangement, np.random.default_rng([seed or 0, epoch])
-            buckets = np.split(np.argsort(self._bucket, kind="stable"), np.cumsum(self._members))[:-1]
+            order, random = self._order_options, np.random.default_rng([seed or 0, epoch])
+            buckets = np.split(np.argsort(self._bucket, kind="stable"), np.cumsum(self._bucket_sizes))[:-1]
             for index, members in enumerate(buckets):
                 if order.repeats is not None:
                     members = _draw(members, order.repeats[members], self._counts[index], random)
@@ -114,14 +118,16 @@ class BatchPlan:
             )
         return cached[1:]
 
-    def _capacity(self, widths: np.ndarray) -> np.ndarray:
+    def _capacity(self, widths: Int[np.ndarray, " K"]) -> Int[np.ndarray, " K"]:
         rows = self._max_tokens // widths
         return np.minimum(
             np.where(rows > 4 * self._row_multiple, rows - rows % self._row_multiple, rows), self._max_rows
         )
 
-    def _merge(self, widths: np.ndarray, counts: np.ndarray, buckets: int) -> tuple[np.ndarray, np.ndarray]:
-        """Moves buckets up into the next, cheapest first, until few are left and each fills a batch."""
+    def _merge(
+        self, widths: Int[np.ndarray, " K"], counts: Int[np.ndarray, " K"], buckets: int
+    ) -> tuple[Int[np.ndarray, " J"], Int[np.ndarray, " J"]]:
+        """Merges buckets into the next wider, least padding first, until few are left and each fills a batch."""
         widths, counts = widths[counts > 0], counts[counts > 0]
         while len(widths) > 1:
             movable = (counts < self._capacity(widths))[:-1] | (len(widths) > buckets)
@@ -133,22 +139,24 @@ class BatchPlan:
         return widths, counts
 
 
-def _draw(members: np.ndarray, repeats: np.ndarray, count: int, random: np.random.Generator) -> np.ndarray:
-    """`count` of the members, each as often as its share of `repeats`, rounded up or down at random."""
-    shuffled = random.permutation(len(members))
+def _draw(
+    members: Int[np.ndarray, " N"], repeats: Float[np.ndarray, " N"], count: int, rng: np.random.Generator
+) -> Int[np.ndarray, " count"]:
+    """Samples `count` of the members, each as often as its share of `repeats`, rounded up or down at random."""
+    shuffled = rng.permutation(len(members))
     bounds = np.cumsum(repeats[shuffled])
-    picks = np.searchsorted(bounds, (np.arange(count) + random.random()) * bounds[-1] / count)
+    picks = np.searchsorted(bounds, (np.arange(count) + rng.random()) * bounds[-1] / count)
     return np.sort(members[shuffled[np.minimum(picks, len(members) - 1)]])
 
 
-def _candidate_widths(longest: int) -> np.ndarray:
+def _candidate_widths(longest: int) -> Int[np.ndarray, " widths"]:
     """Multiples of 8 about a tenth apart, up to the longest example."""
     steps = 8 * np.ceil(1.1 ** np.arange(210)).astype(np.int64)
     return np.append(np.unique(steps[steps < longest]), longest)
 
 
-def longest_up_to(keys: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """A table from a width to the greatest of other `lengths`, such as targets', among the examples that fit it."""
+def longest_up_to(keys: Int[np.ndarray, " N"], lengths: Lengths) -> Int[np.ndarray, " widths"]:
+    """A lookup table whose entry k is the greatest of `lengths` among the examples with a key of at most k."""
     table = np.ones(keys.max(initial=0) + 1, lengths.dtype)
     np.maximum.at(table, keys, lengths)
     return np.maximum.accumulate(table)

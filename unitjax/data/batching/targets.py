@@ -1,14 +1,16 @@
 """Dense targets for dialogue: the next unit, where a run of one unit starts, and how long it lasts."""
 
 import numpy as np
+from jaxtyping import Int, Shaped
 
 from unitjax.data.formats.dictionary import PAD
+from unitjax.data.shapes import Frames
 
 
 def run_targets(
-    source: np.ndarray, target: np.ndarray, overrun: np.ndarray | None = None, *, delayed: bool, cap: int | None
-) -> dict[str, np.ndarray]:
-    """Masks and durations in the shape of `target`, [row, channel, time].
+    source: Frames, target: Frames, overrun: Int[np.ndarray, "B C"] | None = None, *, delayed: bool, cap: int | None
+) -> dict[str, Shaped[np.ndarray, "B C T"]]:
+    """The source and target, with the masks and durations of their runs (repeats of one unit).
 
     "scored" marks real frames and "edge" the first frame of each run. "duration" is the run's length at
     the place where it is predicted, and 0 elsewhere. A row's last run is `overrun` frames longer than it looks.

@@ -1,4 +1,4 @@
-"""Audio and stored features, wherever a manifest says they are, and Kaldi's filterbanks."""
+"""Reading the audio and stored features that manifests point to, and computing Kaldi's filterbanks."""
 
 import contextlib
 import io
@@ -6,40 +6,46 @@ import re
 import tokenize
 import wave
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
+from jaxtyping import Float, Shaped
+from numpy.typing import ArrayLike
 
 from unitjax.core.errors import UserError, optional
 from unitjax.core.files import refuse_pointer
 from unitjax.data.formats.audio_file import RATES, NotAudio, open_audio
+from unitjax.data.shapes import Features, Samples
 
 _NPY_MAGIC = b"\x93NUMPY"
 
 
 class Audio(NamedTuple):
-    samples: np.ndarray  # [time, channel], within -1 and 1
+    """A waveform with its sample rate."""
+
+    samples: Samples  # within -1 and 1
     rate: int
 
-    def at(self, rate: int) -> np.ndarray:
+    def at(self, rate: int) -> Samples:
+        """The samples, resampled to `rate`."""
         if rate == self.rate:
             return self.samples
         return optional("soxr", "audio").resample(self.samples, self.rate, rate)
 
 
 def split_location(location: str) -> tuple[str, tuple[int, int] | None]:
-    """FILE, or FILE:START:LENGTH, in bytes of an uncompressed zip or in samples of an audio file."""
+    """Parses FILE or FILE:START:LENGTH. The span is in bytes of an uncompressed zip, or in samples of audio."""
     match = re.fullmatch(r"(.+):([0-9]{1,18}):([0-9]{1,18})", location)
     return (match[1], (int(match[2]), int(match[3]))) if match else (location, None)
 
 
-def read(location: str, root: Path, pcm_axes: int = 0) -> np.ndarray | Audio:
-    """A stored array is converted as in `as_floats`."""
+def read(location: str, root: Path, pcm_axes: int = 0) -> Float[np.ndarray, "..."] | Audio:
+    """Reads the audio or the .npy array at a manifest's location. Integer arrays are scaled as in `as_floats`."""
     name, span = split_location(location)
     path = root / Path(name).expanduser()
     if not path.is_file():
         raise UserError(f"{path} does not exist.")
-    source: Any = path
+    source: Path | io.BytesIO = path
     is_array = path.suffix.lower() == ".npy"
     if span and path.suffix.lower() == ".zip":
         if sum(span) > path.stat().st_size:
@@ -52,16 +58,16 @@ def read(location: str, root: Path, pcm_axes: int = 0) -> np.ndarray | Audio:
         array = read_array(source, location, pcm_axes)
         return array[span[0] : sum(span)] if span else array
     start, length = span or (0, None)
-    file, label = (path.open("rb"), path) if source is path else (source, location)
-    with file:
-        audio = _stored_samples(file, start, length) or _decoded(file, label, start, length)
+    label = path if source is path else location
+    with source.open("rb") if isinstance(source, Path) else source as file:
+        audio = _read_pcm_wav(file, start, length) or _decode(file, label, start, length)
     if length and len(audio.samples) < length - audio.rate // 20:  # segment lists often round the last end up
         raise UserError(f"{location} reaches past the end of the recording. Its numbers count samples.")
     return audio
 
 
-def _stored_samples(file: BinaryIO, start: int, length: int | None) -> Audio | None:
-    """A whole 16-bit WAV file needs no decoder, which would take five times as long over a short clip."""
+def _read_pcm_wav(file: BinaryIO, start: int, length: int | None) -> Audio | None:
+    """Reads a complete 16-bit WAV file, or returns None. FFmpeg would take five times as long over a short clip."""
     with contextlib.suppress(wave.Error, EOFError, RuntimeError), wave.open(file) as wav:
         channels, width, rate, size = wav.getnchannels(), wav.getsampwidth(), wav.getframerate(), wav.getnframes()
         is_whole = 0 < size * channels * width <= file.seek(0, io.SEEK_END)  # a pipe leaves a false size in the header
@@ -73,7 +79,7 @@ def _stored_samples(file: BinaryIO, start: int, length: int | None) -> Audio | N
     return None
 
 
-def _decoded(file: BinaryIO, name: object, start: int, length: int | None) -> Audio:
+def _decode(file: BinaryIO, name: object, start: int, length: int | None) -> Audio:
     try:
         with open_audio(file, name) as source:
             rate, step = source.recorded_rate, source.rate // source.recorded_rate
@@ -82,8 +88,8 @@ def _decoded(file: BinaryIO, name: object, start: int, length: int | None) -> Au
         raise UserError(f"{name} is neither audio nor a .npy array (a zip must be uncompressed).") from None
 
 
-def as_floats(values: Any, pcm_axes: int = 2) -> np.ndarray:
-    """An array from Python. One of 16- or 32-bit integers, with up to `pcm_axes` axes, is scaled to within -1 and 1."""
+def as_floats(values: ArrayLike, pcm_axes: int = 2) -> Float[np.ndarray, "..."]:
+    """Converts to float32. 16- or 32-bit integers with up to `pcm_axes` axes are PCM, and scaled to within -1 and 1."""
     try:
         floats = _scaled(np.asarray(values), pcm_axes)
     except (ValueError, TypeError):
@@ -93,12 +99,13 @@ def as_floats(values: Any, pcm_axes: int = 2) -> np.ndarray:
     return floats
 
 
-def _scaled(array: np.ndarray, pcm_axes: int) -> np.ndarray:
+def _scaled(array: Shaped[np.ndarray, "*shape"], pcm_axes: int) -> Float[np.ndarray, "*shape"]:
     floats, is_pcm = array.astype(np.float32, casting="same_kind"), array.dtype in (np.int16, np.int32)
     return floats / np.float32(np.iinfo(array.dtype).max + 1) if is_pcm and 0 < array.ndim <= pcm_axes else floats
 
 
-def read_array(source: Any, name: object, pcm_axes: int = 0) -> np.ndarray:
+def read_array(source: Path | io.BytesIO, name: object, pcm_axes: int = 0) -> Float[np.ndarray, "..."]:
+    """Reads a .npy file of finite numbers, converted as in `as_floats`. `name` is for messages."""
     if isinstance(source, Path):
         refuse_pointer(source)
     try:
@@ -111,14 +118,13 @@ def read_array(source: Any, name: object, pcm_axes: int = 0) -> np.ndarray:
     return array
 
 
-def filterbank(samples: np.ndarray, rate: int, bins: int) -> np.ndarray:
-    """[frame, bin] every 10 ms, with Kaldi's defaults but no dither."""
+def filterbank(samples: Float[np.ndarray, " samples"], rate: int, bins: int) -> Features:
+    """Log mel filterbanks every 10 ms, with Kaldi's defaults but no dither."""
     kaldi = optional("kaldi_native_fbank", "audio")
     settings = kaldi.FbankOptions()
     settings.frame_opts.samp_freq, settings.frame_opts.dither, settings.mel_opts.num_bins = rate, 0, bins
     computer = kaldi.OnlineFbank(settings)
     computer.accept_waveform(rate, (samples * 2**15).tolist())
     computer.input_finished()
-    return np.array([computer.get_frame(index) for index in range(computer.num_frames_ready)], np.float32).reshape(
-        -1, bins
-    )
+    frames = [computer.get_frame(index) for index in range(computer.num_frames_ready)]
+    return np.array(frames, np.float32).reshape(-1, bins)

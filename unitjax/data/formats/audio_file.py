@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
+from jaxtyping import Shaped
 
 from unitjax.core.errors import Unreadable, optional
+from unitjax.data.shapes import Samples
 
 RATES = range(1000, 768_001)
 # FFmpeg's names for containers. It has many more, such as playlists, which would open other files.
@@ -39,7 +41,7 @@ def open_audio(file: BinaryIO, name: object) -> Iterator["AudioFile"]:
 
 
 class AudioFile:
-    """An open file, for one call of `seconds`, `blocks` or `read`."""
+    """An open audio file. It serves only one call of `seconds`, `blocks` or `read`."""
 
     def __init__(self, file: BinaryIO, name: object):
         self._av, self._file, self._name = optional("av", "audio"), file, name
@@ -90,13 +92,13 @@ class AudioFile:
             ticks = sum(packet.duration or 0 for packet in self._container.demux(self._stream))
         return float(ticks * self._stream.time_base)
 
-    def read(self, start: int = 0, length: int | None = None) -> np.ndarray:
-        """Samples [time, channel] from `start`, up to `length` of them."""
+    def read(self, start: int = 0, length: int | None = None) -> Samples:
+        """Decodes up to `length` samples from sample `start` on."""
         blocks = list(self.blocks(start, length))
         return blocks[0] if len(blocks) == 1 else np.concatenate([np.zeros((0, self.channels), np.float32), *blocks])
 
-    def blocks(self, start: int = 0, length: int | None = None) -> Iterator[np.ndarray]:
-        """What `read` gives, a few seconds at a time."""
+    def blocks(self, start: int = 0, length: int | None = None) -> Iterator[Samples]:
+        """Like `read`, but yields a few seconds at a time."""
         stop = float("inf") if length is None else start + length
         position, gathered, size = None if self._seek(start) else 0, [], 0
         for ticks, samples in self._frames():
@@ -136,7 +138,7 @@ class AudioFile:
                 seconds, step = seconds - step, 2 * step
         return False
 
-    def _frames(self) -> Iterator[tuple[int, np.ndarray]]:
+    def _frames(self) -> Iterator[tuple[int, Shaped[np.ndarray, "T C"]]]:
         """Each frame's timestamp and samples."""
         lost = []
         for packet in self._container.demux(self._stream):
@@ -154,14 +156,14 @@ class AudioFile:
                 lost.clear()
                 yield frame.pts, samples
 
-    def _as_array(self, frame: Any) -> np.ndarray:
-        """[time, channel], in the codec's own type."""
+    def _as_array(self, frame: Any) -> Shaped[np.ndarray, "T C"]:
+        """The samples of a PyAV frame, in the codec's own dtype."""
         if frame.sample_rate != self.rate or frame.layout.nb_channels != self.channels:
             raise Unreadable(f"{self._name} changes its rate or its channels midway. Convert it to WAV or FLAC.")
         samples = frame.to_ndarray()
         return samples.T if frame.format.is_planar else samples.reshape(-1, self.channels)
 
-    def _as_floats(self, parts: list[np.ndarray]) -> np.ndarray:
+    def _as_floats(self, parts: list[Shaped[np.ndarray, "_ C"]]) -> Samples:
         samples = np.concatenate(parts)
         if samples.dtype.kind == "f":
             if not np.abs(samples).max(initial=0) <= _LOUDEST:

@@ -7,9 +7,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
+from jaxtyping import Bool, Int
 
 from unitjax.core.errors import UserError
 from unitjax.core.files import read_lines
+from unitjax.data.shapes import Ids
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +25,7 @@ _FILLER = re.compile(r"madeupword[0-9]{4,}")
 
 
 class Dictionary:
-    """The four special symbols, then `rows` of symbol and count.
+    """A vocabulary: the four special symbols, then `rows` of symbol and count.
 
     A symbol that stands twice keeps both ids and is looked up as the later one; checkpoints rely on that.
     """
@@ -68,7 +70,7 @@ class Dictionary:
     def from_counts(
         cls, counts: Mapping[str, int], *, threshold: int = 0, nwords: int | None = None, padding_factor: int = 8
     ) -> "Dictionary":
-        """Commonest first. `nwords` includes the specials; fillers round the size up to `padding_factor`."""
+        """A dictionary sorted by falling count. `nwords` includes the specials; fillers pad to `padding_factor`."""
         rows = [(symbol, count) for symbol, count in counts.items() if is_unit(symbol) and count >= threshold]
         rows.sort(key=lambda row: (-row[1], row[0]))
         if nwords is not None:
@@ -78,14 +80,14 @@ class Dictionary:
 
     @classmethod
     def of_units(cls, count: int) -> "Dictionary":
-        """Unit u has the id u + 4."""
+        """A dictionary of the units 0 to `count` - 1, in which unit u has the id u + 4."""
         if count > MAX_UNITS:
             raise UserError(f"Units are numbered up to {count - 1:,}, over the limit of {MAX_UNITS:,}.")
         return cls((str(unit), 1) for unit in range(count))
 
     @classmethod
     def union(cls, dictionaries: Sequence["Dictionary"]) -> "Dictionary":
-        """One id for each symbol of any of them. Dictionaries that agree are kept as they are."""
+        """A dictionary with every symbol of any of these. If they are all equal, their ids are kept."""
         if all(dictionary == dictionaries[0] for dictionary in dictionaries):
             return dictionaries[0]
         counts: Counter[str] = Counter()
@@ -101,13 +103,13 @@ class Dictionary:
             seen.add(symbol)
         return "".join(lines)
 
-    def encode(self, symbols: Iterable[str]) -> np.ndarray:
+    def encode(self, symbols: Iterable[str]) -> Ids:
         return np.array([self.ids.get(symbol, UNK) for symbol in symbols], np.int32)
 
-    def decode(self, ids: np.ndarray) -> str:
+    def decode(self, ids: Ids) -> str:
         return " ".join([self.symbols[index] for index in ids.tolist()])
 
-    def ids_in(self, other: "Dictionary") -> np.ndarray:
+    def ids_in(self, other: "Dictionary") -> Int[np.ndarray, " V"]:
         """A table from this dictionary's ids to the ids of the same symbols in `other`."""
         table = np.arange(len(self), dtype=np.int32)
         if self != other:
@@ -119,8 +121,8 @@ class Dictionary:
         tags = ((re.fullmatch(language_tag("(.*)"), symbol), index) for symbol, index in self.ids.items())
         return {tag[1]: index for tag, index in tags if tag}
 
-    def units(self) -> np.ndarray:
-        """Which ids stand for real units."""
+    def units(self) -> Bool[np.ndarray, " V"]:
+        """A mask of the ids that are real units: not special symbols, fillers or overwritten entries."""
         return np.array([is_unit(symbol) and self.ids[symbol] == i for i, symbol in enumerate(self.symbols)])
 
 
@@ -129,12 +131,12 @@ def language_tag(language: str) -> str:
 
 
 def listed(symbols: Iterable[str]) -> str:
-    """The first few, for a message."""
+    """The first five distinct symbols, quoted for a message."""
     return ", ".join(repr(symbol[:20]) for symbol in list(dict.fromkeys(symbols))[:5])
 
 
 def report_unknown(problem: str, unknown: int, total: int, advice: str = "", *, tolerated: float = 0) -> None:
-    """Some symbols outside a dictionary are normal. Over half, and over `tolerated`, mean that it is the wrong one."""
+    """Warns of out-of-vocabulary tokens. Over half, and over `tolerated`, is an error: the dictionary is wrong."""
     if unknown > max(total / 2, tolerated):
         raise UserError(f"{problem} {advice}".rstrip())
     log.warning("%s They are read as <unk>.", problem)

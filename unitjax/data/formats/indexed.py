@@ -4,13 +4,15 @@ import dataclasses
 import struct
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from jaxtyping import Int
+from numpy.typing import DTypeLike
 
 from unitjax.core.errors import UserError
 from unitjax.core.files import refuse_pointer
 from unitjax.core.outputs import replacing
+from unitjax.data.shapes import Ids, Lengths
 
 _MMAP_MAGIC, _LEGACY_MAGIC, _HUFFMAN_MAGIC = b"MMIDIDX\0\0", b"TNTIDX\0\0", b"HUFFIDX\0\0"
 _MMAP_HEADER = struct.Struct("<9sQBQ")  # magic, version, type code, lines
@@ -24,11 +26,11 @@ class IndexedFile:
     """A memory-mapped corpus."""
 
     prefix: Path
-    stored: np.ndarray
-    sizes: np.ndarray
+    stored: Int[np.ndarray, " tokens"]
+    sizes: Lengths
     legacy: bool = False  # that format stores every id plus 1
 
-    def ids(self, positions: np.ndarray | slice) -> np.ndarray:
+    def ids(self, positions: Int[np.ndarray, "..."] | slice) -> Int[np.ndarray, "..."]:
         return np.subtract(self.stored[positions], self.legacy, dtype=np.intp, casting="unsafe")
 
 
@@ -45,13 +47,15 @@ def chunks(length: int) -> Iterator[slice]:
     return (slice(start, start + _CHUNK) for start in range(0, length, _CHUNK))
 
 
-def map_array(path: Path, dtype: Any, count: int, offset: int = 0) -> np.ndarray:
+def map_array(path: Path, dtype: DTypeLike, count: int, offset: int = 0) -> Int[np.ndarray, " count"]:
+    """Memory-maps `count` values of a file, from byte `offset` on."""
     if path.stat().st_size < offset + count * np.dtype(dtype).itemsize:
         raise UserError(f"{path} is cut short: it is smaller than its index says.")
     return np.asarray(np.memmap(path, dtype, "r", offset, (count,))) if count else np.empty(0, dtype)
 
 
 def open_indexed(prefix: Path) -> IndexedFile:
+    """Opens and checks an indexed file, in the mmap format or the legacy one (fairseq's lazy and cached)."""
     index = idx_path(prefix)
     refuse_pointer(index)
     refuse_pointer(bin_path(prefix))
@@ -86,7 +90,7 @@ def open_indexed(prefix: Path) -> IndexedFile:
     return IndexedFile(prefix, map_array(bin_path(prefix), dtype, total), sizes, legacy)
 
 
-def write_indexed(prefix: Path, ids: Iterable[np.ndarray], sizes: np.ndarray, vocabulary: int) -> None:
+def write_indexed(prefix: Path, ids: Iterable[Ids], sizes: Lengths, vocabulary: int) -> None:
     """Writes the mmap format from successive pieces of the id stream, in the type that fairseq would pick."""
     code = 8 if vocabulary < 65500 else 9
     dtype = np.dtype(_TYPES[code])

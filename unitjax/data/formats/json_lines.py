@@ -5,16 +5,15 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 from unitjax.core.errors import UserError
-from unitjax.core.files import read_lines
+from unitjax.core.files import Json, read_lines
 
-Record = Mapping[str, Any]
+Record = Mapping[str, Json]
 
 
 def read_records(path: Path, lines: Iterable[str] | None = None) -> Iterator[tuple[str, Record]]:
-    """Each line's place, for messages, and its record. Lines are JSON or Python literals."""
+    """Yields each record with its file and line, for messages. Lines are JSON or Python literals."""
     for number, line in enumerate(lines or read_lines(path), 1):
         if not line.strip():
             continue

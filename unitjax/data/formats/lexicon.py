@@ -23,7 +23,7 @@ _COMMENT, _COMMENT_LINE = re.compile(r"(^|\s)#\s.*"), re.compile(r"^\s*#\s.*")
 _HEADER = re.compile(r"(word|grapheme|spelling)s?\s+(phone|phoneme|pronunciation|ipa)s?", re.IGNORECASE)
 _QUOTED = re.compile(r'^"(.+)"$')
 _NOISE_PHONES = ("sil", "sp", "spn", "nsn")
-_FEWEST_TO_JUDGE = 100
+_MIN_ENTRIES = 100
 
 
 class Entry(NamedTuple):
@@ -35,7 +35,7 @@ class Entry(NamedTuple):
 
 
 class _Row(NamedTuple):
-    """A dictionary's line, divided after its word. The other columns are those that tabs divide."""
+    """A dictionary's line, split into its word and the tab-separated columns after it."""
 
     place: str
     line: str
@@ -44,6 +44,7 @@ class _Row(NamedTuple):
 
 
 def text_field(record: object, name: str, place: str) -> str:
+    """The string under a record's key, which must be there."""
     assert isinstance(record, dict)
     if not isinstance(record.get(name), str):
         raise UserError(f"{place}: there is no text under {name!r}. The keys are {', '.join(record)}.")
@@ -62,15 +63,15 @@ def read_entries(path: Path, grapheme_field: str = "text_graphemes", phoneme_fie
     if not rows:
         raise UserError(f"{path} holds no pronunciations.")
     phones = _without_probabilities(rows)
-    if _most(_COMMA_LIST.fullmatch(text) for text in phones):
+    if _majority(_COMMA_LIST.fullmatch(text) for text in phones):
         raise UserError(f"{rows[0].place}: put spaces between phones, not commas, or each pronunciation in /slashes/.")
-    slashed = _most(text.startswith("/") for text in phones)
+    slashed = _majority(text.startswith("/") for text in phones)
     entries = [entry for row, text in zip(rows, phones, strict=True) for entry in _entries(row, text, slashed)]
     _check_layout(entries)
     return entries
 
 
-def _most(answers: Iterable[object]) -> bool:
+def _majority(answers: Iterable[object]) -> bool:
     truths = list(map(bool, answers))
     return sum(truths) > len(truths) / 2
 
@@ -86,8 +87,8 @@ def _entry_lines(path: Path, lines: Iterable[str]) -> Iterator[tuple[str, str]]:
 
 
 def _rows(lines: dict[str, str]) -> list[_Row]:
-    """A word ends at a tab, or at two spaces if most lines have such a gap, or else at the first space."""
-    wide = _most("\t" in line or "  " in line for line in lines.values())
+    """Splits off each line's word: at a tab, at two spaces if most lines have them, or else at the first space."""
+    wide = _majority("\t" in line or "  " in line for line in lines.values())
     rows = []
     for place, line in lines.items():
         if "\t" in line:
@@ -156,24 +157,24 @@ def _entries(row: _Row, phones: str, slashed: bool) -> Iterator[Entry]:
 
 
 def _check_layout(entries: list[Entry]) -> None:
-    """Mistakes that no single line shows."""
+    """Refuses mistakes that no single line shows: a wrong separator, swapped columns, or a title."""
     first, sample = entries[0], entries[:: -(-len(entries) // 1000)]
-    if _most(re.search(r"\w[,;|]", entry.graphemes.split(" ")[0]) for entry in sample):
+    if _majority(re.search(r"\w[,;|]", entry.graphemes.split(" ")[0]) for entry in sample):
         raise UserError(f"{first.place}: put a tab or spaces after the word, not a comma or the like.")
-    spaced_first = all(" " not in x.phonemes for x in sample) and _most(" " in x.graphemes for x in sample)
-    if spaced_first or _most(entry.graphemes.startswith("/") for entry in sample):
+    spaced_first = all(" " not in x.phonemes for x in sample) and _majority(" " in x.graphemes for x in sample)
+    if spaced_first or _majority(entry.graphemes.startswith("/") for entry in sample):
         raise UserError(f"{first.place}: the phones seem to come first. Put the word before them.")
     if _starts_with_title(entries):
         raise UserError(f"{first.place}: this looks like a title, not a word and its phones. Remove it.")
 
 
 def _starts_with_title(entries: list[Entry]) -> bool:
-    """No other word has the first one's phones, though there are many words or these read like words too."""
+    """Whether the first entry is a title: no other has its phones, though there are many or it reads like prose."""
     noise = entries[0].graphemes[0] in "<[{!" or entries[0].phonemes.lower() in _NOISE_PHONES
     if noise or not any(" " in entry.phonemes for entry in entries[1:10]):
         return False
     own, others = entries[0].phonemes.split(), {phone for entry in entries[1:] for phone in entry.phonemes.split()}
-    many = len(entries) > max(len(others), _FEWEST_TO_JUDGE)
+    many = len(entries) > max(len(others), _MIN_ENTRIES)
     longest = max(3, *map(len, others)) + 1
     prose = entries[0].graphemes.istitle() and any(word.isalpha() and len(word) > longest for word in own)
     return others.isdisjoint(own) and (many or prose)

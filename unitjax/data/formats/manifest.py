@@ -1,4 +1,4 @@
-"""Tables with a header line and tabs between the columns."""
+"""Manifests: TSV tables with a header line, an id column, and a row for each utterance."""
 
 import csv
 import dataclasses
@@ -9,10 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from jaxtyping import Int
 
 from unitjax.core.errors import UserError
 from unitjax.core.files import in_groups, read_lines
 from unitjax.data.formats.lines import locate
+from unitjax.data.shapes import Ids
+
+Column = Sequence[Any]  # strings from a file, or whatever was passed from Python: paths, arrays, numbers
 
 _TITLE_LINES = 10
 
@@ -20,8 +24,8 @@ _TITLE_LINES = 10
 @dataclasses.dataclass(frozen=True)
 class Manifest:
     path: Path | None  # None if it came from Python
-    columns: Mapping[str, Sequence[Any]]
-    place: Callable[[int], str]
+    columns: Mapping[str, Column]
+    place: Callable[[int], str]  # a row's file and line, for messages
 
     @classmethod
     def read(cls, path: Path) -> "Manifest":
@@ -29,7 +33,7 @@ class Manifest:
 
     @classmethod
     def in_parts(cls, path: Path, rows: int = 16384) -> Iterator["Manifest"]:
-        """Quotation marks are text, as in fairseq, unless the header itself is quoted."""
+        """Reads a file `rows` rows at a time. Quotation marks are text, as in fairseq, unless the header is quoted."""
         lines = ((number, line.rstrip("\n")) for number, line in enumerate(read_lines(path), 1) if line.strip())
         names, quoted = _header(path, lines)
         first = None
@@ -46,8 +50,8 @@ class Manifest:
             raise UserError(f"{path} has a header but no rows.")
 
     @classmethod
-    def of(cls, inputs: Sequence[Any], main: str) -> "Manifest":
-        """From dicts with a manifest's columns as keys, or from the values of the `main` column alone."""
+    def of(cls, inputs: Sequence[object], main: str) -> "Manifest":
+        """A manifest from dicts with its columns as keys, or from the values of the `main` column alone."""
         records = [each if isinstance(each, Mapping) else {main: each} for each in inputs]
         names = records[0].keys() if records else {main}
         if any(record.keys() != names for record in records):
@@ -57,7 +61,7 @@ class Manifest:
 
     @classmethod
     def joined(cls, parts: Sequence["Manifest"]) -> "Manifest":
-        """One under another, with the columns that all have."""
+        """The manifests concatenated, with the columns that all of them have."""
         ends = np.cumsum(list(map(len, parts)))
 
         def place(index: int) -> str:
@@ -70,19 +74,19 @@ class Manifest:
     def __len__(self) -> int:
         return len(self.columns["id"])
 
-    def get(self, *names: str) -> Sequence[Any] | None:
-        """The first of these columns that is there."""
+    def get(self, *names: str) -> Column | None:
+        """The first of these columns that the manifest has, or None."""
         return next((self.columns[name] for name in names if name in self.columns), None)
 
-    def column(self, *names: str) -> Sequence[Any]:
+    def column(self, *names: str) -> Column:
         if (found := self.get(*names)) is None:
             raise UserError(
                 f"{self.path or 'The input'} has no {' or '.join(names)}; it has {', '.join(self.columns)}."
             )
         return found
 
-    def integers(self, name: str) -> list[np.ndarray]:
-        """Each row's whole numbers, of 0 or more."""
+    def integers(self, name: str) -> list[Ids]:
+        """Parses a column whose cells hold non-negative integers, such as units or durations."""
         rows = []
         for index, value in enumerate(self.column(name)):
             text = value if isinstance(value, str) else " ".join(map(str, np.ravel(value)))
@@ -93,9 +97,9 @@ class Manifest:
             rows.append(np.array(text.split(), np.int32))
         return rows
 
-    def matched(self, other: "Manifest", name: str) -> list[Any]:
+    def matched(self, other: "Manifest", name: str) -> Column:
         """The column `name` of another manifest, in the order of this one's ids."""
-        by_id: dict[str, Any] = {}
+        by_id: dict[str, object] = {}
         for index, (key, value) in enumerate(zip(other.columns["id"], other.column(name), strict=True)):
             if by_id.setdefault(key, value) != value:
                 raise UserError(f"{other.place(index)}: the id {key} stands twice, with different {name}.")
@@ -104,7 +108,8 @@ class Manifest:
                 raise UserError(f"{other.path} has no id {key}, which {self.place(index)} needs.")
         return [by_id[key] for key in self.columns["id"]]
 
-    def indices_in(self, names: Sequence[str], column: str, what: str) -> np.ndarray:
+    def indices_in(self, names: Sequence[str], column: str, what: str) -> Int[np.ndarray, " N"]:
+        """The index in `names` of each value of a column. `what` says what the names are, for messages."""
         ids = {name: index for index, name in enumerate(names)}
         values = [str(value) for value in self.column(column)]
         for index, value in enumerate(values):
@@ -125,7 +130,7 @@ def split_path(folder: Path, split: str) -> Path:
     return path
 
 
-def table_text(columns: Mapping[str, Sequence[Any]]) -> str:
+def table_text(columns: Mapping[str, Column]) -> str:
     rows = [list(columns), *zip(*columns.values(), strict=True)]
     return "".join("\t".join(map(str, row)) + "\n" for row in rows)
 
@@ -135,6 +140,7 @@ def _fields(line: str, quoted: bool) -> list[str]:
 
 
 def _header(path: Path, lines: Iterator[tuple[int, str]]) -> tuple[list[str], bool]:
+    """Finds the header among the first lines, and returns its column names and whether they are quoted."""
     for number, line in itertools.islice(lines, _TITLE_LINES):
         quoted = line.startswith('"')
         names = [re.sub(r"[ -]+", "_", name.strip().lower()) for name in _fields(line[: 10**4].rstrip(), quoted)]

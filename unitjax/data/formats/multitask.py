@@ -13,6 +13,8 @@ from unitjax.data.formats.yaml_file import Section, YamlFile, beside, needed
 
 
 class AuxiliaryTask(Section):
+    """One task of the file: a CTC head or a small decoder, with its data and its loss weight."""
+
     renamed: ClassVar = {"dict": "dictionary"}
     unsupported: ClassVar = (
         "rdrop_alpha",
@@ -59,7 +61,7 @@ class AuxiliaryTask(Section):
         return "fixed" if None in (self.loss_weight_max, self.loss_weight_decay_steps) else "decay"
 
     def weight(self, updates: Any) -> Any:
-        """After so many updates, given as a NumPy or JAX integer."""
+        """The loss weight after `updates` updates, which is a NumPy or JAX integer."""
         if self.loss_weight_max is None or self.loss_weight_decay_steps is None:
             return self.loss_weight
         slope = (self.loss_weight_max - self.loss_weight_min) / self.loss_weight_decay_steps
@@ -67,6 +69,8 @@ class AuxiliaryTask(Section):
 
 
 class Multitask:
+    """A multitask file's auxiliary tasks by name, and the paths of their data."""
+
     def __init__(self, path: Path):
         self.file = YamlFile(path)
         self.tasks = {
@@ -80,11 +84,11 @@ class Multitask:
         return needed(self.file.path.parent, self.tasks[name].data, f"the data of the task {name}")
 
     def dictionary_path(self, name: str) -> Path:
-        """Where the dictionary is or, if it is nowhere, where it belongs."""
+        """The path of a task's dictionary or, if that does not exist yet, the path to write it to."""
         folder, task = self.file.path.parent, self.tasks[name]
         if not task.dictionary:
             raise UserError(f"{self.file.place([name])}: the task {name} needs a dict.")
-        # A bare file name could be another task's, so a dead path must match in its folder too.
+        # A bare file name could be another task's, so a path from another machine must match in its folder too.
         if path := beside(folder, task.dictionary, keep=2):
             return path
         named = Path(task.dictionary)

@@ -2,16 +2,17 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 import pydantic
 
 from unitjax.core.errors import UserError
+from unitjax.core.files import Json, JsonObject
 from unitjax.core.options import Count, Natural, SampleRate, Weight
 from unitjax.data.formats.yaml_file import Section, YamlFile, beside
 
 Transform = Literal["utterance_cmvn", "global_cmvn", "specaugment", "delta_deltas"]
-Few = Annotated[Natural, pydantic.Field(le=1000)]
+MaskCount = Annotated[Natural, pydantic.Field(le=1000)]
 
 
 class PreTokenizer(Section):
@@ -42,9 +43,9 @@ class SpecAugment(Section):
     renamed: ClassVar = {"time_wrap_w": "time_warp_W"}  # as fairseq's own scripts write it
 
     time_warp_W: Natural = 0
-    freq_mask_N: Few = 0
+    freq_mask_N: MaskCount = 0
     freq_mask_F: Natural = 0
-    time_mask_N: Few = 0
+    time_mask_N: MaskCount = 0
     time_mask_T: Natural = 0
     time_mask_p: Annotated[Weight, pydantic.Field(le=1)] = 0.0
     mask_value: float | None = None
@@ -55,7 +56,7 @@ class DeltaDeltas(Section):
 
 
 class SpeechConfig(Section):
-    """For speech to text."""
+    """The keys of config.yaml for speech to text, which the other speech tasks extend."""
 
     renamed: ClassVar = {"feature_transforms": "transforms"}
     unsupported: ClassVar[tuple[str, ...]] = ("waveform_transforms", "dataset_transforms")
@@ -88,7 +89,7 @@ class SpeechConfig(Section):
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        """The files of the tokenizer, the statistics and the vocoder are given in full where they can be found."""
+        """Reads the file. Paths of the tokenizer, the statistics and the vocoder become absolute if they exist."""
         file = YamlFile(path)
         content = {str(key).lower(): value for key, value in file.content.items()}
         for name in ("bpe_tokenizer", "global_cmvn", "vocoder"):
@@ -97,12 +98,12 @@ class SpeechConfig(Section):
         if all(isinstance(content.get(name), Mapping) for name in ("transforms", "feature_transforms")):
             parts = [cls.parse(file, {"transforms": content.pop(x)}) for x in ("transforms", "feature_transforms")]
             content["transforms"] = {  # fairseq applies one list after the other
-                split: [x for part in parts for x in part.feature_transforms(split, training=_trains(split))]
+                split: [x for part in parts for x in part.feature_transforms(split, training=_is_training_split(split))]
                 for split in [*parts[0].transforms, *parts[1].transforms]
             }
         return cls.parse(file, content)
 
-    def with_defaults(self, values: Mapping[str, Any]) -> Self:
+    def with_defaults(self, values: Mapping[str, Json]) -> Self:
         """A copy that has `values` for those of its keys that the file leaves out."""
         return self.model_copy(update={name: x for name, x in values.items() if name not in self.model_fields_set})
 
@@ -112,6 +113,7 @@ class SpeechConfig(Section):
 
     @property
     def tag_styles(self) -> list[str]:
+        """The names of the language tag options that are switched on."""
         styles = ("prepend_tgt_lang_tag", "prepend_bos_and_append_tgt_lang_tag", "prepend_tgt_lang_tag_as_bos")
         return [style for style in styles if getattr(self, style)]
 
@@ -120,6 +122,7 @@ class SpeechConfig(Section):
         return self.input_channels * 3 ** self.feature_transforms("_train", training=True).count("delta_deltas")
 
     def feature_transforms(self, split: str, *, training: bool) -> list[Transform]:
+        """A split's transforms by fairseq's rule: its own entry, or else _train or _eval, or else *."""
         choices = (self.transforms.get(name) for name in (split, "_train" if training else "_eval", "*"))
         return next((choice for choice in choices if choice is not None), [])
 
@@ -131,8 +134,8 @@ class SpeechConfig(Section):
             return self.feature_transforms(split, training=training)
         return [name for name in self.feature_transforms(trained_on, training=True) if name != "specaugment"]
 
-    def portable(self) -> dict[str, Any]:
-        """What a checkpoint keeps: no path of this machine."""
+    def portable(self) -> JsonObject:
+        """The settings as a checkpoint stores them: without defaults, unknown keys or local folders."""
         return without_folders(
             self.model_dump(exclude_defaults=True, exclude={"audio_root", *(self.model_extra or ())})
         )
@@ -143,8 +146,8 @@ class SpeechToUnitConfig(SpeechConfig):
 
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _no_tokenizers(cls, values: Any) -> Any:
-        """Units are never tokenised; files copied from speech to text often have these keys."""
+    def _no_tokenizers(cls, values: Json) -> Json:
+        """Drops the tokenizer keys, which files copied from speech to text often have. Units are never tokenised."""
         return {key: value for key, value in values.items() if key not in ("pre_tokenizer", "bpe_tokenizer")}
 
 
@@ -170,20 +173,20 @@ class TextToUnitConfig(SpeechConfig):
             ) from None
 
 
-def _trains(split: str) -> bool:
-    """fairseq tells a training split by its name."""
-    return split.startswith(("train", "_train"))
+def _is_training_split(split: str) -> bool:
+    return split.startswith(("train", "_train"))  # as in fairseq
 
 
-def without_folders(settings: Any) -> Any:
+def without_folders(settings: Json) -> Json:
+    """A copy of nested settings in which each path is cut down to its file name."""
     if isinstance(settings, Mapping):
         return {key: without_folders(value) for key, value in settings.items()}
     is_path = isinstance(settings, str) and (Path(settings).is_absolute() or Path(settings).is_file())
     return Path(settings).name if is_path else settings
 
 
-def _with_found_paths(section: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    def found(key: str, value: Any) -> Any:
+def _with_found_paths(section: Mapping[str, Json], folder: Path) -> JsonObject:
+    def found(key: str, value: Json) -> Json:
         if isinstance(value, Mapping):
             return _with_found_paths(value, folder)
         is_path = isinstance(value, str) and value and key not in ("bpe", "type")

@@ -28,7 +28,7 @@ _CACHE_VERSION = 2  # raise it whenever a file would be read differently
 
 @dataclasses.dataclass(frozen=True)
 class Shard:
-    """One file's ids and the dictionary that they refer to."""
+    """One file of a split: its ids, and the dictionary that they refer to."""
 
     origin: Path
     file: IndexedFile

@@ -8,15 +8,18 @@ from typing import Any
 import numpy as np
 
 from unitjax.core.errors import UserError, optional
+from unitjax.core.files import Json
 from unitjax.core.options import Subwords
 from unitjax.data.formats.dictionary import UNK, Dictionary, listed, report_unknown
 from unitjax.data.formats.speech_config import BpeTokenizer, PreTokenizer
 from unitjax.data.formats.yaml_file import needed
+from unitjax.data.shapes import Ids
 
 _SPACE = "\u2581"
 
 
 def sentencepiece(model: bytes) -> Any:
+    """Loads a serialised SentencePiece model as that library's processor."""
     processor = optional("sentencepiece", "text").SentencePieceProcessor()
     try:
         processor.LoadFromSerializedProto(model)
@@ -26,7 +29,7 @@ def sentencepiece(model: bytes) -> Any:
 
 
 def embedded_model(subwords: BpeTokenizer, folder: Path) -> str | None:
-    """The SentencePiece model, if there is one, as a checkpoint holds it."""
+    """The SentencePiece model in base 64, as a checkpoint holds it, or None if none is used."""
     if subwords.bpe != "sentencepiece":
         return None
     if not subwords.sentencepiece_model:
@@ -36,13 +39,15 @@ def embedded_model(subwords: BpeTokenizer, folder: Path) -> str | None:
     ).decode()
 
 
-def tokenizer_differs(subwords: BpeTokenizer, folder: Path, assets: Mapping[str, Any]) -> bool:
+def tokenizer_differs(subwords: BpeTokenizer, folder: Path, assets: Mapping[str, Json]) -> bool:
     """Whether a YAML file splits words in another way than the model with these assets."""
     trained = assets["settings"].get("bpe_tokenizer", {}).get("bpe"), assets["sentencepiece"]
     return (subwords.bpe, embedded_model(subwords, folder)) != trained
 
 
 class Tokenizer:
+    """An optional Moses word tokenizer, then SentencePiece, characters or nothing. `model` is in base 64."""
+
     def __init__(self, words: PreTokenizer, subwords: BpeTokenizer, model: str | None):
         self._words, self.subwords = words, subwords.bpe
         self._pieces = sentencepiece(base64.b64decode(model)) if model else None
@@ -59,7 +64,7 @@ class Tokenizer:
             return self._pieces.encode(text, out_type=str)
         return list(_SPACE.join(text.split())) if self.subwords == "characters" else text.split()
 
-    def encode(self, text: str, dictionary: Dictionary) -> np.ndarray:
+    def encode(self, text: str, dictionary: Dictionary) -> Ids:
         ids = dictionary.encode(self.split(text))
         return np.where(ids < UNK, UNK, ids)  # a literal </s> or <pad> would end the text
 
@@ -71,8 +76,8 @@ class Tokenizer:
         place: Callable[[int], str],
         *,
         strict: bool = False,
-    ) -> list[np.ndarray]:
-        """Reports the symbols that the dictionary lacks or, if `strict`, refuses any."""
+    ) -> list[Ids]:
+        """Encodes texts, and reports the symbols that the dictionary lacks or, if `strict`, refuses any."""
         encoded = [self.encode(text, dictionary) for text in texts]
         if unknown := sum(int(np.sum(ids == UNK)) for ids in encoded):
             index, total = next(index for index, ids in enumerate(encoded) if UNK in ids), sum(map(len, encoded))
@@ -83,12 +88,12 @@ class Tokenizer:
             report_unknown(problem, unknown, total)
         return encoded
 
-    def decode(self, ids: np.ndarray, dictionary: Dictionary) -> str:
+    def decode(self, ids: Ids, dictionary: Dictionary) -> str:
         text = join_subwords(dictionary.decode(ids), "sentencepiece" if self.subwords else None)
         return self._moses[1].detokenize(text.split()) if self._moses else text
 
 
 def join_subwords(text: str, kind: Subwords | None) -> str:
     if kind == "sentencepiece":
-        return text.replace(" ", "").replace("\u2581", " ").strip()
+        return text.replace(" ", "").replace(_SPACE, " ").strip()
     return f"{text} ".replace("@@ ", "").rstrip() if kind else text

@@ -8,14 +8,14 @@ from unitjax.core.files import read_lines
 from unitjax.data.formats.dictionary import EOS
 from unitjax.data.formats.text import Shard
 
-_TOKENS_TO_JUDGE = 2**14
+_SAMPLE_TOKENS = 2**14
 _FIELD = re.compile(r"""[^\s,;:|."'()\[\]{}]+""")
 _AMONG_NUMBERS = re.compile(r"[0-9]+|<[^<>]+>|[-+*/=_]")  # a number, a tag such as <sil>, or a sign
 _JOINED_NAMES = re.compile(r"\w\|\w|[^\W0-9],\w|\ufeff")
 
 
 def refuse_non_units(shard: Shard, known: Container[str] = ()) -> None:
-    """Refuses a file of units whose lines hold anything else. Symbols that a dictionary has, `known`, are units."""
+    """Refuses a text file of units that holds anything else. Symbols in `known` always count as units."""
     if not shard.from_text or not ((numbered := _is_numbered(shard)) or shard.is_channel):
         return
     if shard.column_line:
@@ -35,6 +35,6 @@ def refuse_non_units(shard: Shard, known: Container[str] = ()) -> None:
 
 def _is_numbered(shard: Shard) -> bool:
     """Whether the text is mostly numbers, whatever stands between them. Sentences may have many, and be no units."""
-    ids = shard.file.ids(slice(_TOKENS_TO_JUDGE))
+    ids = shard.file.ids(slice(_SAMPLE_TOKENS))
     fields = _FIELD.findall(shard.dictionary.decode(ids[ids != EOS]))
     return sum(map(str.isdecimal, fields)) > len(fields) * (0.5 if shard.is_channel else 0.8)

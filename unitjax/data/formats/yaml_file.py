@@ -4,13 +4,13 @@ import functools
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import pydantic
 import yaml
 
 from unitjax.core.errors import UserError, suggestion
-from unitjax.core.files import in_any_case, read_lines
+from unitjax.core.files import Json, in_any_case, read_lines
 
 log = logging.getLogger(__name__)
 
@@ -19,6 +19,8 @@ MAX_NODES = 10**5  # with every alias expanded
 
 
 class YamlFile:
+    """A parsed YAML mapping that remembers the line of each key, for messages."""
+
     def __init__(self, path: Path):
         if not path.is_file():
             raise UserError(f"{path} does not exist.")
@@ -39,13 +41,13 @@ class YamlFile:
             raise UserError(f"{path}, line 1: expected lines of the form 'key: value'.")
 
     def place(self, keys: Sequence[object]) -> str:
-        """The line of a key, or of the nearest one above it."""
+        """The file and line of a nested key, or of its nearest parent that the file has."""
         names = tuple(str(key).lower() for key in keys)
         lines = [self._lines[names[:depth]] for depth in range(len(names) + 1) if names[:depth] in self._lines]
         return f"{self.path}, line {lines[-1]}" if lines else str(self.path)
 
     def _index(self, root: yaml.Node | None) -> None:
-        waiting: list[tuple[tuple[str, ...], Any]] = [((), root)]
+        waiting: list[tuple[tuple[str, ...], yaml.Node | None]] = [((), root)]
         for count, (keys, node) in enumerate(waiting):
             if count > MAX_NODES or len(keys) > 20:
                 raise UserError(f"{self.path} is too large or too deeply nested for a configuration.")
@@ -61,7 +63,7 @@ class YamlFile:
 
 
 class Section(pydantic.BaseModel):
-    """Keys may be in any letter case, and one with no value has its default."""
+    """A validated mapping in a YAML file. Keys may be in any letter case, and one with no value has its default."""
 
     model_config = pydantic.ConfigDict(frozen=True, extra="allow", allow_inf_nan=False, coerce_numbers_to_str=True)
     renamed: ClassVar[Mapping[str, str]] = {}
@@ -69,18 +71,21 @@ class Section(pydantic.BaseModel):
 
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _tidy(cls, values: Any) -> Any:
+    def _normalize_keys(cls, values: Json) -> Json:
         if not isinstance(values, Mapping):
             return values
         names = {name.lower(): name for name in cls.model_fields} | dict(cls.renamed)
-        tidy = {names.get(str(key).lower(), str(key)): value for key, value in values.items() if value is not None}
+        normalized = {
+            names.get(str(key).lower(), str(key)): value for key, value in values.items() if value is not None
+        }
         for name in cls.unsupported:
-            if tidy.pop(name, None):
+            if normalized.pop(name, None):
                 raise ValueError(f"{name} is not supported")
-        return tidy
+        return normalized
 
     @classmethod
-    def parse(cls, file: YamlFile, content: Any, keys: tuple[str, ...] = ()) -> Self:
+    def parse(cls, file: YamlFile, content: Json, keys: tuple[str, ...] = ()) -> Self:
+        """Validates the `content` that `file` has under `keys`, and warns of unknown keys."""
         try:
             section = cls.model_validate(content or {})
         except pydantic.ValidationError as error:
@@ -102,7 +107,7 @@ class Section(pydantic.BaseModel):
 
 
 def beside(folder: Path, name: str, keep: int = 1) -> Path | None:
-    """A path in a YAML file: relative to the file's folder, then as it stands, and then by its last parts.
+    """Finds a path that a YAML file names: relative to its folder, then as it stands, and then by its last parts.
 
     The last serves files that name their author's machine. At least `keep` parts must match, in any letter case.
     """
@@ -112,6 +117,7 @@ def beside(folder: Path, name: str, keep: int = 1) -> Path | None:
 
 
 def needed(folder: Path, name: str, what: str) -> Path:
+    """Like `beside`, but a missing path is an error. `what` describes it in the message."""
     if (path := beside(folder, name)) is None:
         raise UserError(f"{name}, {what}, is neither in {folder} nor where the YAML file says.")
     return path

@@ -16,7 +16,7 @@ from unitjax.data.preparation.options import DialoguePreparation, PairPreparatio
 
 
 def prepare(data: Path, destdir: Path, **options: Any) -> list[Shard]:
-    """Returns the files that it read. All channels get one dictionary, counted on the first split."""
+    """Binarises dialogue text and returns the shards read. All channels share a dictionary, from the first split."""
     settings = DialoguePreparation(destdir=destdir, **options)
     splits, srcdict = settings.splits, settings.srcdict
     dictionary = Dictionary.load(srcdict) if srcdict else None
@@ -53,7 +53,7 @@ def prepare(data: Path, destdir: Path, **options: Any) -> list[Shard]:
 
 
 def prepare_pair(data: Path, destdir: Path, **options: Any) -> list[Shard]:
-    """Returns the files that it read. A split may have a source alone."""
+    """Binarises parallel text and returns the shards read. A split may have a source alone."""
     settings = PairPreparation(destdir=destdir, **options)
     splits, (srcdict, tgtdict) = settings.splits, settings.given
     names = splits or ("train", "valid", "test")
@@ -80,7 +80,7 @@ def prepare_pair(data: Path, destdir: Path, **options: Any) -> list[Shard]:
 
 @contextlib.contextmanager
 def _staging(destdir: Path) -> Iterator[tuple[Callable[[Path], Shard], Path]]:
-    """A reader of text, and a folder whose files move into the destination at the end, so a failure changes nothing."""
+    """Yields a text reader and a staging folder, whose files move into `destdir` only if the block succeeds."""
     with (
         writing_folder(destdir, "preprocess", keep_earlier=True) as staged,
         tempfile.TemporaryDirectory(dir=staged) as scratch,
@@ -100,7 +100,7 @@ def _stage_dictionary(dictionary: Dictionary, name: str, staged: Path, destdir: 
 
 
 def _refuse_leftover(destdir: Path, stems: Sequence[str]) -> None:
-    """The last of `stems` is that of a shard after those to be written."""
+    """Refuses an old shard that would follow the new ones. Its name is the last of `stems`."""
     if len(stems) > 1 and (leftover := destdir / f"{stems[-1]}.idx").exists():
         raise UserError(f"{leftover} would be read as one more shard. Remove it, or choose another folder.")
 

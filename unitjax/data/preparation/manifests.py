@@ -24,7 +24,7 @@ def prepare_manifests(
     threshold: int,
     multitask_config_yaml: str | None = None,
 ) -> Iterator[str]:
-    """Yields a line of report for each dictionary. Nothing is written until all are made.
+    """Makes the missing dictionaries and yields a report line for each. Nothing is written until all are made.
 
     `columns` has, for each key of the YAML file that names a dictionary, the manifest's column to count.
     """

@@ -21,6 +21,7 @@ class _Binarizing:
 
     @property
     def shape(self) -> dict[str, Any]:
+        """The arguments of `Dictionary.from_counts`."""
         return {"threshold": self.threshold, "nwords": self.nwords, "padding_factor": self.padding_factor}
 
 
