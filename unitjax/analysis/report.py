@@ -5,15 +5,19 @@ import dataclasses
 import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from unitjax.analysis.timeline import add_legend, draw_lanes, new_figure, png
-from unitjax.analysis.turns import EVENTS, TurnTaking, table
+from unitjax.analysis.turns import EVENTS, Activity, TurnTaking, table
 from unitjax.core.errors import optional
 from unitjax.core.files import PathLike
 from unitjax.core.outputs import writing_folder
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 _TIMELINE_SECONDS = 60
 FILES = ("turns.md", "turns.json", "turns.png")
@@ -21,8 +25,10 @@ FILES = ("turns.md", "turns.json", "turns.png")
 
 @dataclasses.dataclass(frozen=True)
 class Report:
+    """A comparison of turn-taking between sets of dialogues. It prints as a table."""
+
     turns: dict[str, TurnTaking]  # by set: "real", and then such as "T = 0.9"
-    examples: dict[str, np.ndarray] = dataclasses.field(repr=False)  # who speaks in one dialogue of each
+    examples: dict[str, Activity] = dataclasses.field(repr=False)  # who speaks in one dialogue of each
     channels: list[str]
     frame_rate: float
     prompt_frames: int = 0
@@ -32,10 +38,10 @@ class Report:
 
     _repr_markdown_ = __str__
 
-    def figure(self) -> Any:
+    def figure(self) -> "Figure":
         """Histograms of the events' durations, above a timeline from each set."""
         figure = new_figure(11, 2.9 + 0.9 * len(self.examples))
-        above, below = figure.subfigures(2, height_ratios=[2.4, 0.5 + 0.9 * len(self.examples)])
+        above, below = figure.subfigures(2, squeeze=False, height_ratios=[2.4, 0.5 + 0.9 * len(self.examples)])[:, 0]
         panels = above.subplots(1, len(EVENTS))
         for axes, (kind, title) in zip(panels, EVENTS.items(), strict=True):
             self._histogram(axes, kind)
@@ -62,8 +68,8 @@ class Report:
         contents = f"{self}\n".encode(), json.dumps(numbers["turns"], indent=1).encode(), png(self.figure())
         return dict(zip(FILES, contents, strict=True))
 
-    def _histogram(self, axes: Any, kind: str) -> None:
-        """Bins are whole frames wide, and the longest 2% of events lie beyond the axis."""
+    def _histogram(self, axes: "Axes", kind: str) -> None:
+        """Draws the durations of one kind of event. Bins are whole frames, and the longest 2% lie beyond the axis."""
         every = np.concatenate([result.events[kind].durations for result in self.turns.values()])
         longest = max(np.percentile(every, 98) * self.frame_rate, 1) if len(every) else self.frame_rate
         width = np.ceil(longest / 16)

@@ -1,12 +1,12 @@
 """Scores of whole outputs against their references."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from rapidfuzz.distance import Levenshtein
 
 
-def bleu(outputs: Sequence[str], references: Sequence[str], tokenizer: str) -> dict[str, Any]:
+def bleu(outputs: Sequence[str], references: Sequence[str], tokenizer: str) -> dict[str, float | str]:
+    """Corpus BLEU and its signature, from SacreBLEU."""
     from sacrebleu.metrics import BLEU  # slow to import
 
     metric = BLEU(tokenize=tokenizer, force=True)
@@ -14,7 +14,7 @@ def bleu(outputs: Sequence[str], references: Sequence[str], tokenizer: str) -> d
 
 
 def error_rates(outputs: Iterable[Sequence[str]], references: Iterable[Sequence[Sequence[str]]]) -> tuple[float, float]:
-    """Percentages of edits among the references' symbols, and of outputs with any. Each meets its closest reference."""
+    """The symbol and the sequence error rate in percent, such as PER and WER, against the closest references."""
     closest = [
         min(((Levenshtein.distance(output, one), len(one)) for one in choices), key=lambda pair: pair[0])
         for output, choices in zip(outputs, references, strict=True)

@@ -3,16 +3,31 @@
 import io
 from collections.abc import Iterable, Mapping, Sequence
 from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from unitjax.analysis.turns import EVENTS, activity, find_events, inside_ipus, rate_of, runs, silent_symbols
+from unitjax.analysis.turns import (
+    EVENTS,
+    Activity,
+    Dialogue,
+    activity,
+    find_events,
+    inside_ipus,
+    rate_of,
+    runs,
+    silent_symbols,
+)
 from unitjax.core.errors import UserError, optional
 from unitjax.data.channels import SideChannels
+from unitjax.data.formats.json_lines import Record
 from unitjax.data.formats.units import RECORD_KEY, Units
 from unitjax.data.recordings import channel_names
 from unitjax.data.records import UnitRecord, channel_rows, speakers_of, units_of
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 _LANE_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7")
 _EVENT_COLOURS = {"pause": "#dddddd", "gap": "#f7e58a", "overlap": "#b9e4c9"}
@@ -21,7 +36,14 @@ _EVENT_COLOURS = {"pause": "#dddddd", "gap": "#f7e58a", "overlap": "#b9e4c9"}
 class Conversation(UnitRecord):
     """A dict of unit strings that a notebook shows as a timeline."""
 
-    def __init__(self, channels: Any = (), units: Units | None = None, prompt_frames: int = 0, *, heard: bool = False):
+    def __init__(
+        self,
+        channels: Record | Iterable[tuple[str, str]] = (),
+        units: Units | None = None,
+        prompt_frames: int = 0,
+        *,
+        heard: bool = False,
+    ):
         super().__init__(channels, units, heard=heard)
         self.prompt_frames = prompt_frames
 
@@ -35,27 +57,27 @@ class Conversation(UnitRecord):
             return png(timeline(raw, frame_rate=self.units.frame_rate, side_channels=()))
 
 
-def new_figure(width: float, height: float) -> Any:
-    """It needs no window, and a notebook shows it whether or not pyplot was ever used."""
+def new_figure(width: float, height: float) -> "Figure":
+    """A Matplotlib figure that needs no window, and that a notebook shows whether or not pyplot was ever used."""
 
-    class Figure(optional("matplotlib.figure", "plots").Figure):  # type: ignore[misc]
+    class NotebookFigure(optional("matplotlib.figure", "plots").Figure):  # type: ignore[misc]
         _repr_png_ = png
 
-    return Figure((width, height), layout="constrained")
+    return NotebookFigure((width, height), layout="constrained")
 
 
-def png(figure: Any) -> bytes:
+def png(figure: "Figure") -> bytes:
     figure.savefig(buffer := io.BytesIO(), format="png", dpi=100)
     return buffer.getvalue()
 
 
 def timeline(
-    dialogue: Any,
+    dialogue: Dialogue,
     silent_units: Iterable[int | str] | None = None,
     *,
     frame_rate: float | None = None,
     side_channels: SideChannels = None,
-) -> Any:
+) -> "Figure":
     """A Matplotlib figure of speech, pauses, gaps and overlaps or, if the silent units are unknown, of the units."""
     figure, rate = new_figure(11, 1.9), rate_of(dialogue, frame_rate)
     axes, prompt = figure.subplots(), getattr(dialogue, "prompt_frames", 0)
@@ -66,7 +88,7 @@ def timeline(
         codes = np.unique(np.array(list(rows.values())), return_inverse=True)[1].reshape(len(rows), -1)
         extent = (0, max(codes.shape[1], 1) / rate, len(rows) - 0.5, -0.5)
         axes.imshow(codes % 20, "tab20", aspect="auto", interpolation="nearest", extent=extent)
-        _frame(axes, list(rows), codes.shape[1], prompt, rate)
+        _label_axes(axes, list(rows), codes.shape[1], prompt, rate)
     else:
         active = activity(dialogue, silent_symbols(silent_units), place, side_channels)
         draw_lanes(axes, active, list(rows) or channel_names(len(active)), prompt, rate)
@@ -75,21 +97,24 @@ def timeline(
     return figure
 
 
-def draw_lanes(axes: Any, active: np.ndarray, names: Sequence[str], prompt_frames: int, rate: float) -> None:
+def draw_lanes(axes: "Axes", active: Activity, names: Sequence[str], prompt_frames: int, rate: float) -> None:
+    """Draws each speaker's IPUs as bars, over bands for the pauses, gaps and overlaps."""
     events = find_events(active, rate)
     for kind, colour in _EVENT_COLOURS.items():
-        axes.broken_barh(np.transpose(events[kind]) / rate, (-0.5, len(active)), color=colour, lw=0, label=EVENTS[kind])
+        axes.broken_barh(
+            (np.transpose(events[kind]) / rate).tolist(), (-0.5, len(active)), color=colour, lw=0, label=EVENTS[kind]
+        )
     for lane, row in enumerate(inside_ipus(active, rate)):
         colour = _LANE_COLOURS[lane % len(_LANE_COLOURS)]
-        axes.broken_barh(np.transpose(runs(row)) / rate, (lane - 0.3, 0.6), color=colour, lw=0)
-    _frame(axes, names, active.shape[1], prompt_frames, rate)
+        axes.broken_barh((np.transpose(runs(row)) / rate).tolist(), (lane - 0.3, 0.6), color=colour, lw=0)
+    _label_axes(axes, names, active.shape[1], prompt_frames, rate)
 
 
-def add_legend(axes: Any) -> None:
+def add_legend(axes: "Axes") -> None:
     axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=4, frameon=False, borderpad=0, borderaxespad=0.2)
 
 
-def _frame(axes: Any, names: Sequence[str], frames: int, prompt_frames: int, rate: float) -> None:
+def _label_axes(axes: "Axes", names: Sequence[str], frames: int, prompt_frames: int, rate: float) -> None:
     if 0 < prompt_frames < frames:
         axes.axvline(prompt_frames / rate, color="black", linestyle="--", linewidth=1, label="End of prompt")
     axes.set_yticks(range(len(names)), names, parse_math=False)

@@ -4,13 +4,15 @@ import dataclasses
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from jaxtyping import Bool, Float, Int
 
 from unitjax.core.errors import UserError
+from unitjax.core.files import PathLike
 from unitjax.data.activity import speaking_in
 from unitjax.data.channels import SideChannels
+from unitjax.data.formats.json_lines import Record
 from unitjax.data.formats.units import FRAME_RATE
 from unitjax.data.recordings import Recording
 from unitjax.data.records import as_record, channel_rows, speakers_of, units_of
@@ -20,11 +22,15 @@ JOINED_SECONDS = 0.2  # the longest silence inside an IPU
 _RESAMPLES = 1000
 
 Interval = tuple[float, float]
+Activity = Bool[np.ndarray, "speakers frames"]  # who speaks when
+Runs = tuple[Int[np.ndarray, " runs"], Int[np.ndarray, " runs"]]  # starts and lengths, in frames
+UnitDialogue = Record | str | Sequence[object] | np.ndarray  # units by channel, or those of one channel
+Dialogue = UnitDialogue | PathLike | Recording  # or its audio, or its `Activity`
 
 
 @dataclasses.dataclass(frozen=True)
 class Events:
-    """Intervals hold 95% of the results of resampling whole dialogues. A single dialogue has none."""
+    """Statistics of one kind of event, with 95% bootstrap intervals over dialogues. One dialogue has no intervals."""
 
     count: int
     frames: int
@@ -32,12 +38,14 @@ class Events:
     seconds_per_minute: float
     per_minute_interval: Interval | None
     seconds_per_minute_interval: Interval | None
-    durations: np.ndarray = dataclasses.field(repr=False, compare=False)
-    """Of each event, in seconds."""
+    durations: Float[np.ndarray, " count"] = dataclasses.field(repr=False, compare=False)
+    """The length of each event, in seconds."""
 
 
 @dataclasses.dataclass(frozen=True)
 class TurnTaking:
+    """The turn-taking statistics of a set of dialogues. It prints as a table."""
+
     ipu: Events
     pause: Events
     gap: Events
@@ -56,13 +64,13 @@ class TurnTaking:
 
 
 def turn_taking(
-    dialogues: Iterable[Any],
+    dialogues: Iterable[Dialogue],
     silent_units: Iterable[int | str] | None = None,
     *,
     frame_rate: float | None = None,
     side_channels: SideChannels = None,
 ) -> TurnTaking:
-    """Counts the events in dialogues, which `activity` describes.
+    """Counts IPUs, pauses, gaps and overlaps in dialogues: audio files, dicts of units, or arrays [speaker, frame].
 
     The silent units, the frame rate and the side channels, which are no speakers, are by default those that each
     dialogue carries. One that states no frame rate has 50 frames a second.
@@ -89,15 +97,15 @@ def turn_taking(
     return TurnTaking(**events, frames=sum(lengths), dialogues=len(lengths))
 
 
-def silent_symbols(units: Any) -> list[str] | None:
-    """From a collection of units, or one string or number."""
+def silent_symbols(units: Iterable[int | str] | int | None) -> list[str] | None:
+    """The silent units as a list of symbols, from a collection, a string such as "0,1", or one number."""
     if units is None:
         return None
     parts = units if isinstance(units, Iterable) and not isinstance(units, str) else [units]
     return " ".join(map(str, parts)).replace(",", " ").split()
 
 
-def rate_of(dialogue: Any, given: float | None) -> float:
+def rate_of(dialogue: Dialogue, given: float | None) -> float:
     if given is not None and not given > 0:
         raise UserError("frame_rate must be positive.")
     if isinstance(dialogue, str | os.PathLike | Recording):
@@ -106,16 +114,17 @@ def rate_of(dialogue: Any, given: float | None) -> float:
 
 
 def activity(
-    dialogue: Any, silent_units: Sequence[int | str] | None, place: str, side_channels: SideChannels = None
-) -> np.ndarray:
-    """Who speaks [speaker, frame], from an audio file, a dict of units, or an array of units or of booleans."""
+    dialogue: Dialogue, silent_units: Sequence[int | str] | None, place: str, side_channels: SideChannels = None
+) -> Activity:
+    """Each speaker's voice activity, from an audio file, a dict of units, or an array of units or of booleans."""
     if isinstance(dialogue, str | os.PathLike):
         dialogue = Recording("", (Path(dialogue).expanduser(),))
-    decided = isinstance(dialogue, np.ndarray) and dialogue.dtype == bool and dialogue.ndim == 2
-    if decided or isinstance(dialogue, Recording):
+    if isinstance(dialogue, Recording) or (
+        isinstance(dialogue, np.ndarray) and dialogue.dtype == bool and dialogue.ndim == 2
+    ):
         if side_channels:
             raise UserError(f"{place}: side_channels has no effect on audio or on booleans.")
-        return dialogue if decided else speaking_in(dialogue)
+        return speaking_in(dialogue) if isinstance(dialogue, Recording) else dialogue
     record = as_record(dialogue, place)
     rows = channel_rows(record, speakers_of(record, place, side_channels), place)
     if silent_units is None and (silent_units := units_of(record, place).silent_units) is None:
@@ -124,13 +133,14 @@ def activity(
     return np.array([[symbol not in silent for symbol in row] for row in rows.values()], bool)
 
 
-def runs(mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def runs(mask: Bool[np.ndarray, " frames"]) -> Runs:
     """The start and the length of each stretch of True."""
     starts, ends = np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2).T
     return starts, ends - starts
 
 
-def inside_ipus(active: np.ndarray, frame_rate: float) -> np.ndarray:
+def inside_ipus(active: Activity, frame_rate: float) -> Activity:
+    """Voice activity with the short silences inside an IPU filled in."""
     inside = active.copy()
     for row in inside:
         for start, size in zip(*_inner(*runs(~row), len(row)), strict=True):
@@ -138,7 +148,7 @@ def inside_ipus(active: np.ndarray, frame_rate: float) -> np.ndarray:
     return inside
 
 
-def find_events(active: np.ndarray, frame_rate: float) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+def find_events(active: Activity, frame_rate: float) -> dict[str, Runs]:
     """The starts and lengths of each kind of event, in frames."""
     inside = inside_ipus(active, frame_rate)
     starts, sizes = _inner(*runs(inside.sum(0) == 0), inside.shape[1])
@@ -153,7 +163,7 @@ def find_events(active: np.ndarray, frame_rate: float) -> dict[str, tuple[np.nda
 
 
 def table(results: Mapping[str, TurnTaking]) -> str:
-    """In Markdown, with the intervals in brackets."""
+    """The results as two Markdown tables, with the confidence intervals in brackets."""
     parts = []
     for title, field in (("Seconds a minute", "seconds_per_minute"), ("Events a minute", "per_minute")):
         rows = [[title, *EVENTS.values()], ["---"] * (1 + len(EVENTS))]
@@ -167,13 +177,13 @@ def table(results: Mapping[str, TurnTaking]) -> str:
     return "\n\n".join(parts)
 
 
-def _inner(starts: np.ndarray, sizes: np.ndarray, total: int) -> tuple[np.ndarray, np.ndarray]:
+def _inner(starts: np.ndarray, sizes: np.ndarray, total: int) -> Runs:
     inner = (starts > 0) & (starts + sizes < total)
     return starts[inner], sizes[inner]
 
 
 def _summarize(sizes: Sequence[np.ndarray], lengths: np.ndarray, rate: float) -> Events:
-    """`sizes` has the events' frames for each dialogue."""
+    """The statistics of one kind of event, from the events' lengths in frames in each dialogue."""
     totals = np.array([[len(own) * rate, own.sum(), length] for own, length in zip(sizes, lengths, strict=True)])
     totals, random = totals[lengths > 0], np.random.default_rng(0)
     resampled = np.array([totals[random.integers(len(totals), size=len(totals))].sum(0) for _ in range(_RESAMPLES)])

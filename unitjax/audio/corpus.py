@@ -6,9 +6,10 @@ import hashlib
 import logging
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
+from jaxtyping import Int
 from tqdm.auto import tqdm
 
 from unitjax.audio.encoder import Encoder
@@ -16,7 +17,7 @@ from unitjax.audio.options import CorpusOptions
 from unitjax.audio.splits import SPLITS, Splits, label, write_share
 from unitjax.core.errors import Unreadable, UserError, optional
 from unitjax.core.files import PathLike
-from unitjax.core.options import refuse_set
+from unitjax.core.options import Marks, refuse_set
 from unitjax.core.outputs import locked, replacing, writing_folder
 from unitjax.data.activity import levels, speaking
 from unitjax.data.formats.audio import read_array
@@ -33,6 +34,8 @@ _EXCERPT = 512  # frames: short, so that the sample for k-means comes from many 
 
 
 class Encoded(NamedTuple):
+    """A summary of the corpus that `encode_corpus` wrote."""
+
     folder: Path
     recordings: dict[str, int]  # by split
     frames: int
@@ -40,18 +43,35 @@ class Encoded(NamedTuple):
     skipped: list[str]  # why, for each recording that was left out
 
 
-def encode_corpus(encoder: Encoder, audio: PathLike, output: PathLike, **options: Any) -> Encoded:
+def encode_corpus(
+    encoder: Encoder,
+    audio: PathLike,
+    output: PathLike,
+    *,
+    speaker_files: Sequence[str] = CorpusOptions.speaker_files,
+    valid_share: float | None = CorpusOptions.valid_share,
+    clusters: int | None = CorpusOptions.clusters,
+    kmeans_frames: int = CorpusOptions.kmeans_frames,
+    seed: int = CorpusOptions.seed,
+) -> Encoded:
     """Encodes a folder or a wav2vec manifest. The options are those of `CorpusOptions`; the same call resumes.
 
     An encoder without centroids gets those of `output`, or else new ones.
     """
-    settings, folder = CorpusOptions(**options), Path(output).expanduser()
+    settings = CorpusOptions(
+        speaker_files=cast(Marks, speaker_files),
+        valid_share=valid_share,
+        clusters=clusters,
+        kmeans_frames=kmeans_frames,
+        seed=seed,
+    )
+    folder = Path(output).expanduser()
     recordings, skipped = find_recordings(Path(audio).expanduser(), settings.speaker_files), list[str]()
     count, seconds = survey(recordings, skipped=skipped)
     channels = channel_names(count)
     if count == 1:
         log.info("The recordings have one channel. If each speaker has a file, pair them as in --speaker-files=_A,_B.")
-    with _owning(folder):
+    with _lock_output(folder):
         stored, earlier = Units.in_folder(folder), Splits.read(folder, folder / _RECORD)
         share = earlier.choose_share(settings.valid_share)
         own = _unrecorded_files(folder, channels) if earlier.share is None else []
@@ -63,7 +83,7 @@ def encode_corpus(encoder: Encoder, audio: PathLike, output: PathLike, **options
         if not (earlier.listed or own):  # for a run that resumes this one
             write_share(folder / _RECORD, share)
         if not (stored.centroids or encoder.units.centroids):
-            stored = _fit(encoder, seconds, len(channels), settings)
+            stored = _fit_kmeans(encoder, seconds, len(channels), settings)
         elif not stored.centroids:
             refuse_set(settings, _FITTING, "is for fitting new centroids, and some are given")
         encoder.quantize_with(stored, folder)
@@ -82,7 +102,7 @@ def encode_corpus(encoder: Encoder, audio: PathLike, output: PathLike, **options
 
 
 @contextlib.contextmanager
-def _owning(folder: Path) -> Iterator[None]:
+def _lock_output(folder: Path) -> Iterator[None]:
     taken = [
         path for name in ("train.*", "valid.*", FILE, CENTROIDS) for path in folder.glob(name) if path.suffix != ".tsv"
     ]
@@ -119,7 +139,7 @@ def _refuse_dropping(folder: Path, earlier: Splits, names: Collection[str]) -> N
         )
 
 
-def _fit(encoder: Encoder, seconds: dict[Recording, float], channels: int, settings: CorpusOptions) -> Units:
+def _fit_kmeans(encoder: Encoder, seconds: dict[Recording, float], channels: int, settings: CorpusOptions) -> Units:
     cluster, clusters = optional("sklearn.cluster", "audio"), settings.clusters or 500
     recordings, length = list(seconds), _EXCERPT * encoder.shape.hop / encoder.rate
     ends = np.cumsum(np.ceil(np.array(list(seconds.values())) / length).astype(int))
@@ -210,8 +230,8 @@ def _is_whole(part: Path, channels: int, clusters: int) -> bool:
 
 def _assemble(
     folder: Path, splits: dict[str, list[str]], parts: dict[str, Path], channels: Sequence[str], clusters: int
-) -> np.ndarray:
-    """Writes the text files, and counts the frames of each unit: [unit, whether there was speech]."""
+) -> Int[np.ndarray, "clusters 2"]:
+    """Writes the text files, and counts each unit's frames without and with speech."""
     counts = np.zeros((clusters, 2), int)
     for split, names in splits.items():
         with contextlib.ExitStack() as stack:

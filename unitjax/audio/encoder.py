@@ -4,9 +4,12 @@ import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import numpy as np
+from jax import Array
+from jaxtyping import Float
+from numpy.typing import ArrayLike
 
 from unitjax.analysis.timeline import Conversation
 from unitjax.backend import runtime
@@ -16,6 +19,7 @@ from unitjax.core.errors import Unreadable, UserError
 from unitjax.core.files import PathLike, in_groups
 from unitjax.core.options import Kernel, Precision
 from unitjax.data.batching.collate import few_shapes, filled, overlapping, stack
+from unitjax.data.batching.plan import Batch
 from unitjax.data.formats import units as unit_files
 from unitjax.data.formats.audio import Audio, as_floats, read_array
 from unitjax.data.formats.units import Units
@@ -29,9 +33,14 @@ _FAIRSEQ_WINDOW = 5000  # its scripts read 100 s at a time, and many units depen
 _MARGIN = 48  # frames on each side of a window that are only context
 _WIDTH_UNIT = 128
 
+AudioInput = PathLike | Sequence[PathLike] | ArrayLike
+
 
 class Encoder:
-    """Audio is a file, a list of one file for each speaker, or samples [time] or [time, channel] at `rate`."""
+    """A pretrained HuBERT or wav2vec 2.0 that turns audio into features and, with k-means centroids, into units.
+
+    Audio is a file, a list of one file for each speaker, or samples [time] or [time, channel] at `rate`.
+    """
 
     def __init__(self, name: str, layer: int | None, window: int, backend: Backend):
         shape, params = wav2vec.read_encoder(name, layer)
@@ -50,7 +59,7 @@ class Encoder:
         )
         self._centroids = None
 
-        def encode(batch: Any, params: Params, centroids: Any) -> Any:
+        def encode(batch: tuple[Array, Array], params: Params, centroids: Array | None) -> Array:
             states = abstract_model.bind(params)(*batch)
             return states if centroids is None else nearest(states, centroids)
 
@@ -60,6 +69,7 @@ class Encoder:
         return f"Encoder({self.units.encoder!r}, layer={self.units.layer}, clusters={self.units.clusters})"
 
     def quantize_with(self, units: Units, origin: object) -> None:
+        """Takes the centroids of `units`, if they fit this encoder. Errors name them as `origin`."""
         joined = self.units.joined(units, "the encoder", origin)
         if (centroids := joined.centroid_array()) is None:
             raise UserError(f"{origin} has no centroids. Name them with centroids: a .npy file, km.bin or a folder.")
@@ -69,20 +79,20 @@ class Encoder:
             )
         self.units, self._centroids = joined, place(centroids, self._mesh)
 
-    def features(self, audio: Any, rate: int | None = None) -> np.ndarray:
-        """The layer's states [channel, frame, width]."""
+    def features(self, audio: AudioInput, rate: int | None = None) -> Float[np.ndarray, "channels frames width"]:
+        """The output of the chosen layer."""
         return self._whole(audio, rate, quantize=False)
 
-    def encode(self, audio: Any, rate: int | None = None, *, frames: int | None = None) -> Conversation:
+    def encode(self, audio: AudioInput, rate: int | None = None, *, frames: int | None = None) -> Conversation:
         """A string of units for each channel (unitA, unitB and so on), perhaps of only the first `frames`."""
         rows = self._whole(audio, rate, quantize=True, frames=frames).tolist()
         strings = (" ".join(map(str, row)) for row in rows)
         return Conversation(zip(channel_names(len(rows)), strings, strict=True), self.units, heard=True)
 
     def pieces(
-        self, blocks: Iterable[np.ndarray], *, quantize: bool, most: int | None = None
+        self, blocks: Iterable[Float[np.ndarray, "channels time"]], *, quantize: bool, most: int | None = None
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """For samples [channel, time] of any length: units or states, and their samples, a window at a time."""
+        """Encodes audio of any length a window at a time. Yields the units or features, and their samples."""
         if quantize and self._centroids is None:
             raise UserError("This encoder has no centroids. Load it with some, or fit them with encode_corpus.")
         shape, budget = self.shape, max(runtime.inference_frames(), self._window * self._mesh.size)
@@ -94,7 +104,7 @@ class Encoder:
                 yield np.array([next(results)[kept] for _ in samples]), own
 
     def _rows(self, rows: Sequence[np.ndarray], budget: int, quantize: bool) -> list[np.ndarray]:
-        def run(batch: Any) -> np.ndarray:
+        def run(batch: Batch) -> np.ndarray:
             own = [rows[index] if index >= 0 else rows[0][:0] for index in filled(batch)]
             width = min(batch.width, self._window + -self._window % _WIDTH_UNIT)
             # What follows the last frame counts in the norms over time.
@@ -105,14 +115,14 @@ class Encoder:
         batches = few_shapes([self.shape.frames(len(row)) for row in rows], budget, self._mesh.size, _WIDTH_UNIT)
         return runtime.by_row(run, batches)
 
-    def _whole(self, audio: Any, rate: int | None, *, quantize: bool, frames: int | None = None) -> np.ndarray:
+    def _whole(self, audio: AudioInput, rate: int | None, *, quantize: bool, frames: int | None = None) -> np.ndarray:
         name, paths = "The audio", [audio] if isinstance(audio, str | os.PathLike) else audio
         if isinstance(paths, list | tuple) and paths and isinstance(paths[0], str | os.PathLike):
             if rate:
                 raise UserError("rate is for arrays: a file states its own.")
             name, blocks = str(paths[0]), Recording("", tuple(Path(x).expanduser() for x in paths)).blocks(self.rate)
         else:
-            samples = as_floats(audio)
+            samples = as_floats(cast(ArrayLike, audio))
             if not rate or samples.ndim not in (1, 2):
                 raise UserError("Pass a file, or samples [time] or [time, channel] with their rate.")
             samples = samples[:, None] if samples.ndim == 1 else samples

@@ -35,7 +35,7 @@ class Splits:
             return cls(listed, None)
 
     def choose_share(self, asked: float | None) -> float:
-        """The one asked for, or else the recorded one, or else one that gives the listed splits."""
+        """The share to hold out: the one asked for, or else the recorded one, or else one that gives these splits."""
         if asked is not None:
             return asked
         if self.share is not None:
@@ -73,7 +73,7 @@ def _rank(name: str) -> float:
 
 
 def _held_out(names: Collection[str], share: float, settled: dict[str, str]) -> set[str]:
-    """Each split gets a recording, as far as those that are not `settled` allow."""
+    """The validation recordings. Each split gets at least one, as far as those that are not `settled` allow."""
     kept = {name for name in names if settled.get(label(name)) == "valid"}
     free = sorted((name for name in names if label(name) not in settled), key=_rank)
     count = max(sum(_rank(name) < share for name in free), share > 0 and not kept)

@@ -6,11 +6,13 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
+from jaxtyping import Float, Int
 from tqdm.auto import tqdm
 
+from unitjax.analysis.turns import UnitDialogue
 from unitjax.backend import runtime
 from unitjax.backend.sharding import AcrossRows, device_mesh, place
 from unitjax.core.errors import UserError, optional
@@ -32,6 +34,12 @@ _SPARE_UNITS = 4  # some vocoders have rows for padding and the like
 _DGSLM_SPEAKERS = (0, 4)  # those of fairseq's script, for the released vocoder
 
 
+class UnitGenerator(Protocol):
+    """A trained model that generates units, as one JSON line for each result. Each task has its own options."""
+
+    def output_lines(self, path: Path, options: Any) -> Iterator[str]: ...
+
+
 class Vocoder:
     """A unit HiFi-GAN. It always computes in float32, since bfloat16's rounding would be heard as noise."""
 
@@ -49,8 +57,10 @@ class Vocoder:
         abstract_model = AbstractModel(lambda rngs: UnitHifiGan(shape, runtime.choose_backend("float32"), rngs))
         abstract_model.check(params, f"{path}, with {config},")
         self._params = place(params, self._mesh)
-        self._speak = AcrossRows(lambda x, p: abstract_model.bind(p)(x["units"], x["speaker"], x["length"]), self._mesh)
-        self._time = AcrossRows(lambda x, p: abstract_model.bind(p).durations(x["units"], x["length"]), self._mesh)
+        self._synthesize = AcrossRows(
+            lambda x, p: abstract_model.bind(p)(x["units"], x["speaker"], x["length"]), self._mesh
+        )
+        self._durations = AcrossRows(lambda x, p: abstract_model.bind(p).durations(x["units"], x["length"]), self._mesh)
 
     def __repr__(self) -> str:
         return f"Vocoder({str(self._path)!r}, units={self.shape.units}, speakers={self.shape.speakers})"
@@ -61,9 +71,9 @@ class Vocoder:
             raise UserError(f"{origin} has {units.clusters} units, and {self._path} is for {self.shape.units}.")
         units.check(self.units, origin, self._path)
 
-    def vocode(self, dialogue: Any) -> np.ndarray:
-        """Samples [time, channel] at `rate`, from one string of units, or a dict or list with one for each channel."""
-        rows = self._numbers(as_record(dialogue, "The dialogue"), "The dialogue", None)
+    def vocode(self, dialogue: UnitDialogue) -> Float[np.ndarray, "time channels"]:
+        """The waveform at `rate`, from one string of units, or a dict or list with one for each channel."""
+        rows = self._frame_units(as_record(dialogue, "The dialogue"), "The dialogue", None)
         return np.concatenate([np.zeros((0, len(rows)), np.float32), *self._blocks(rows)])
 
     def write(
@@ -76,7 +86,7 @@ class Vocoder:
                     raise UserError(
                         f"{output} holds one result, and {source} gives {'more' if first else 'none'}. Name a folder."
                     )
-                self._write(self._numbers(first[0][1], first[0][0], channels), scratch)
+                self._write(self._frame_units(first[0][1], first[0][0], channels), scratch)
         elif is_audio(output) or output.suffix.lower() in (".jsonl", ".txt"):
             raise UserError(f"A vocoder writes a .wav file or a folder of them, not {output}.")
         else:
@@ -86,7 +96,7 @@ class Vocoder:
             ):
                 write(self._write_each(records, channels, staged))
 
-    def write_outputs(self, model: Any, source: Path, options: Any, output: Path) -> None:
+    def write_outputs(self, model: UnitGenerator, source: Path, options: object, output: Path) -> None:
         """Speaks the units that a model generates from a file. Whatever does not fit is refused before that work."""
         self.check(getattr(model, "units", Units()), model)
         channels = getattr(model, "speakers", None)
@@ -104,7 +114,7 @@ class Vocoder:
         self, records: Iterable[tuple[str, Record]], channels: Sequence[str] | None, folder: Path
     ) -> Iterator[str]:
         """Yields the lines of the index. All the records are checked first, since one bad record loses the folder."""
-        checked = [(record, self._numbers(record, origin, channels)) for origin, record in records]
+        checked = [(record, self._frame_units(record, origin, channels)) for origin, record in records]
         for number, (record, rows) in enumerate(tqdm(checked, unit="file", delay=2, disable=None), 1):
             label = re.sub(r"[^\w-]+", "_", str(record.get("audio", record.get("id", "")))[-60:], flags=re.ASCII)
             name = f"{number:04d}_{label}".strip("_") + ".wav"
@@ -122,7 +132,9 @@ class Vocoder:
         except soundfile.SoundFileError as error:
             raise UserError(f"Cannot write the audio. Is the disk full? {error}") from None
 
-    def _numbers(self, record: Record, origin: str, channels: Sequence[str] | None) -> list[np.ndarray]:
+    def _frame_units(
+        self, record: Record, origin: str, channels: Sequence[str] | None
+    ) -> list[Int[np.ndarray, " frames"]]:
         """Each channel's unit at every frame."""
         self.check(units_of(record, origin), origin)
         rows = []
@@ -138,20 +150,20 @@ class Vocoder:
         if self._speakers and len(self._speakers) != len(rows):
             raise UserError(f"{origin} has {len(rows)} channel(s), and speakers names {len(self._speakers)}.")
         if self._predict_durations:
-            return [row.repeat(np.concatenate([row[:0], *self._windows(self._time, row, 0, 1)])) for row in rows]
+            return [row.repeat(np.concatenate([row[:0], *self._windows(self._durations, row, 0, 1)])) for row in rows]
         if len({len(row) for row in rows}) > 1:
             raise UserError(
                 f"{origin}: the channels differ in length: {' and '.join(str(len(x)) for x in rows)} units."
             )
         return rows
 
-    def _blocks(self, rows: Sequence[np.ndarray]) -> Iterator[np.ndarray]:
-        """Samples [time, channel]. With predicted durations, a channel that ends early goes on as silence."""
+    def _blocks(self, rows: Sequence[np.ndarray]) -> Iterator[Float[np.ndarray, "time channels"]]:
+        """Yields the waveform in blocks. With predicted durations, a channel that ends early goes on as silence."""
         count = self.shape.speakers
         usual = _DGSLM_SPEAKERS if count > max(_DGSLM_SPEAKERS) else ()
         speakers = self._speakers or [*usual, *(x for x in range(count) if x not in usual)] or [0]
         pairs = zip(rows, itertools.cycle(speakers))
-        channels = [self._windows(self._speak, row, speaker, self.shape.hop) for row, speaker in pairs]
+        channels = [self._windows(self._synthesize, row, speaker, self.shape.hop) for row, speaker in pairs]
         held = [np.zeros(0, np.float32)] * len(rows)
         for parts in itertools.zip_longest(*channels):
             held = [old if new is None else np.concatenate([old, new]) for old, new in zip(held, parts, strict=True)]
@@ -160,20 +172,22 @@ class Vocoder:
             held = [samples[ready:] for samples in held]
         yield _side_by_side(held, max(map(len, held)))
 
-    def _windows(self, compute: Any, units: np.ndarray, speaker: int, per_frame: int) -> Iterator[np.ndarray]:
-        """Margins as wide as the model's reach make the result that of one whole pass."""
+    def _windows(
+        self, compute: AcrossRows, units: Int[np.ndarray, " frames"], speaker: int, per_frame: int
+    ) -> Iterator[np.ndarray]:
+        """Runs `compute` a window at a time. Margins as wide as the receptive field give the result of one pass."""
         reach = self.shape.reach + (self.shape.duration_predictor or (0, 0))[1]
         for window, kept in overlapping([units], max(_WINDOW, 4 * reach), reach):
-            row: Any = {"units": window, "speaker": np.int32(speaker), "length": np.int32(len(window))}
+            row: dict[str, Any] = {"units": window, "speaker": np.int32(speaker), "length": np.int32(len(window))}
             ((_, batch),) = padded_batches([row], [len(window)], 1, self._mesh.size, _WIDTH_UNIT)
             yield compute(batch, self._params)[0, kept.start * per_frame : kept.stop * per_frame]
 
 
-def _gives_several(source: Path, options: Any) -> bool:
+def _gives_several(source: Path, options: object) -> bool:
     if any((getattr(options, name, None) or 1) > 1 for name in ("samples", "nbest")):
         return True
     if getattr(options, "encoder", None):
-        return len(find_recordings(source, options.speaker_files)) > 1
+        return len(find_recordings(source, getattr(options, "speaker_files", ()))) > 1
     if not source.is_file() or is_audio(source) or source.suffix == ".npy":  # a pipe can be read only once
         return False
     first, lines = peek(source)

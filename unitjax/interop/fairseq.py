@@ -2,7 +2,6 @@
 
 import logging
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -10,7 +9,7 @@ from unitjax.core.errors import UserError
 from unitjax.core.files import in_any_case
 from unitjax.data.formats.dictionary import Dictionary
 from unitjax.interop import names
-from unitjax.interop.inert import plain
+from unitjax.interop.inert import Unpickled, plain
 from unitjax.interop.torch_file import TorchFile
 from unitjax.interop.weights import Weights, renamed
 
@@ -45,7 +44,7 @@ class FairseqCheckpoint(Weights):
         # Hydra's groups and older flat arguments become one table; the task has the last word on its options.
         groups, flat = _table(root.get("cfg")), _table(root.get("args"))
         model, criterion, task = (_table(groups.get(name)) for name in ("model", "criterion", "task"))
-        self.settings: dict[str, Any] = {}
+        self.settings: dict[str, Unpickled] = {}
         for name, value in (item for part in (flat, model, criterion, task) for item in part.items()):
             if _is_set(value):
                 self.settings[name] = value
@@ -67,11 +66,11 @@ class FairseqCheckpoint(Weights):
                 raise UserError(f"{self.path} does not record {name}, and its weights do not show it.")
 
     def folders(self, data: Path | None) -> list[Path]:
-        """Where to look for the files that it was trained with. Those beside it are surely its own, so come first."""
+        """Where to look for the files that it was trained with. Its own folder is the surest, so comes first."""
         return list(dict.fromkeys([self.path.parent, *([data] if data else [])]))
 
     def locate(self, name: str, data: Path | None) -> Path:
-        """A file that the checkpoint was trained with."""
+        """The path of a file that the checkpoint was trained with, such as a dictionary."""
         folders = self.folders(data)
         for path in (in_any_case(folder / each) for folder in folders for each in (name, Path(name).name)):
             if path and path.is_file():
@@ -100,19 +99,19 @@ class FairseqCheckpoint(Weights):
         return dictionary
 
 
-def _table(node: Any) -> dict[Any, Any]:
-    """A pickled namespace or mapping as a dict of plain values. Anything else is empty."""
+def _table(node: Unpickled) -> dict[Unpickled, Unpickled]:
+    """A pickled namespace or mapping as a dict of plain values. Unpickledthing else is empty."""
     content = plain(node)
     return {name: plain(value) for name, value in content.items()} if isinstance(content, dict) else {}
 
 
-def _is_set(value: Any) -> bool:
+def _is_set(value: Unpickled) -> bool:
     """Whether it is a plain value, as opposed to nothing, a group, or Hydra's reference to another option."""
     return isinstance(value, str | int | float) and not str(value).startswith(("${", "???"))
 
 
 def _current_names(weights: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Models from before 2020, such as the WMT ones, number their norms and keep attention's projections as one."""
+    """Updates the weights of models from before 2020, which number their norms and fuse attention's projections."""
     current: dict[str, np.ndarray] = {}
     for name, value in weights.items():
         name = renamed(name, _OLD_NAMES)

@@ -1,12 +1,11 @@
 """SpeechLM's `fasttext2unit` checkpoints as our settings and weights."""
 
 import dataclasses
-from typing import Any
-
-import numpy as np
 
 from unitjax.core.errors import UserError
+from unitjax.core.files import JsonObject
 from unitjax.interop.fairseq import FairseqCheckpoint
+from unitjax.interop.weights import NumpyParams
 from unitjax.models.configs.fastspeech import ModelConfig
 
 EMBEDDING, OUTPUT = "encoder.embed_tokens.weight", "encoder.out_proj.weight"
@@ -14,7 +13,7 @@ SPEAKER_TABLE, SPEAKER_MIX = "encoder.embed_speaker.weight", "encoder.spk_emb_pr
 _ADAPTOR = "encoder.var_adaptor"
 
 
-def read_config(checkpoint: FairseqCheckpoint) -> dict[str, dict[str, Any]]:
+def read_config(checkpoint: FairseqCheckpoint) -> dict[str, JsonObject]:
     settings = checkpoint.settings
     if settings.get("add_postnet"):
         raise UserError(f"{checkpoint.path} has a postnet, which its loss never trained. It is not supported.")
@@ -26,7 +25,7 @@ def read_config(checkpoint: FairseqCheckpoint) -> dict[str, dict[str, Any]]:
     # The original applies each limit to the other side.
     model["max_source_positions"] = settings.get("max_target_positions", ModelConfig.max_source_positions)
     model["max_target_positions"] = settings.get("max_source_positions", ModelConfig.max_target_positions)
-    loss: dict[str, Any] = {name: settings[name] for name in ("label_smoothing", "dur_loss_weight") if name in settings}
+    loss: JsonObject = {name: settings[name] for name in ("label_smoothing", "dur_loss_weight") if name in settings}
     return {"data": {"path": ""}, "model": model, "loss": loss}
 
 
@@ -36,7 +35,7 @@ def contour_ranges(checkpoint: FairseqCheckpoint, model: ModelConfig) -> dict[st
     return {name: checkpoint.settings[name] for name in names if name in checkpoint.settings}
 
 
-def read_params(checkpoint: FairseqCheckpoint, model: ModelConfig) -> dict[str, np.ndarray]:
+def read_params(checkpoint: FairseqCheckpoint, model: ModelConfig) -> NumpyParams:
     take = checkpoint.take
     params = {"embedding": take(EMBEDDING)} | checkpoint.linear("output", "encoder.out_proj")
     for side, scale in (("encoder", "pos_emb_alpha"), ("decoder", "dec_pos_emb_alpha")):

@@ -5,13 +5,14 @@ from typing import Annotated
 
 import numpy as np
 import pydantic
+from jaxtyping import Float
 
 from unitjax.core.errors import UserError
 from unitjax.core.files import read_json
 from unitjax.core.options import SampleRate, known_options, options
 from unitjax.interop.inert import plain
 from unitjax.interop.torch_file import TorchFile
-from unitjax.interop.weights import Weights
+from unitjax.interop.weights import NumpyParams, Weights
 from unitjax.models.hifigan import Architecture
 
 _Small = Annotated[int, pydantic.Field(ge=1, le=256)]
@@ -21,7 +22,7 @@ _UNSUPPORTED = {"f0": "pitch", "embedder_params": "speaker vectors"}
 
 @options
 class _Settings:
-    """What the weights do not show."""
+    """The entries of config.json that the weights do not show."""
 
     upsample_rates: _Few
     resblock_kernel_sizes: _Few
@@ -29,7 +30,7 @@ class _Settings:
     sampling_rate: SampleRate = 16_000
 
 
-def read_vocoder(path: Path, config: Path) -> tuple[Architecture, dict[str, np.ndarray]]:
+def read_vocoder(path: Path, config: Path) -> tuple[Architecture, NumpyParams]:
     values, file = read_json(config), TorchFile(path)
     for key, what in _UNSUPPORTED.items():
         if values.get(key):
@@ -78,8 +79,10 @@ def read_vocoder(path: Path, config: Path) -> tuple[Architecture, dict[str, np.n
     return shape, params
 
 
-def _by_phase(filters: np.ndarray, factor: int) -> np.ndarray:
-    """A transposed convolution [in, out, kernel] as a centred one [phase, out, tap, in] at the input's rate."""
+def _by_phase(
+    filters: Float[np.ndarray, "inputs outputs kernel"], factor: int
+) -> Float[np.ndarray, "factor outputs taps inputs"]:
+    """A transposed convolution as a centred one at the input's rate, with a set of filters for each phase."""
     kernel = filters.shape[2]
     padding = (kernel - factor) // 2
     reach = (factor - 1 + padding) // factor

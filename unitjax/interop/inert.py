@@ -7,33 +7,37 @@ records what it was given.
 import pickle
 from typing import Any, ClassVar
 
+Unpickled = Any  # whatever a pickle holds
+
 _MAX_NESTING = 32
 
 
 class Inert:
     """Stands in for any object. Its class has the original's name."""
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> "Inert":
+    def __new__(cls, *args: Unpickled, **kwargs: Unpickled) -> "Inert":
         self = super().__new__(cls)
         self.args, self.state, self.entries = args, None, {}
         return self
 
-    args: tuple[Any, ...]
-    state: Any
-    entries: dict[Any, Any]
+    args: tuple[Unpickled, ...]
+    state: Unpickled
+    entries: dict[Unpickled, Unpickled]
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: Unpickled) -> None:
         self.state = state
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: Unpickled, value: Unpickled) -> None:
         self.entries[key] = value
 
-    def append(self, value: Any) -> None:
+    def append(self, value: Unpickled) -> None:
         self.entries[len(self.entries)] = value
 
 
 class InertUnpickler(pickle._Unpickler):  # the C one allocates whatever memo size a file claims
     # This operation too allocates before it reads. No file that we read needs it.
+    """An unpickler that puts an `Inert` in place of every class and function."""
+
     dispatch: ClassVar[dict[int, Any]] = {
         code: load for code, load in pickle._Unpickler.dispatch.items() if code != pickle.BYTEARRAY8[0]
     }
@@ -45,7 +49,7 @@ class InertUnpickler(pickle._Unpickler):  # the C one allocates whatever memo si
         return type(name, (Inert,), {})
 
 
-def plain(value: Any) -> Any:
+def plain(value: Unpickled) -> Unpickled:
     """Unwraps one level: ordered dicts, namespaces and OmegaConf nodes to dicts, lists or their value."""
     for _ in range(_MAX_NESTING):
         if not isinstance(value, Inert):
@@ -54,7 +58,7 @@ def plain(value: Any) -> Any:
     return None
 
 
-def _contents(value: Inert) -> Any:
+def _contents(value: Inert) -> Unpickled:
     if value.entries:
         return value.entries
     if isinstance(value.state, dict):

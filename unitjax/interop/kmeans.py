@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
+from jaxtyping import Float
 
 from unitjax.core.errors import UserError
 from unitjax.core.files import refuse_pointer
@@ -14,7 +15,7 @@ from unitjax.interop.inert import InertUnpickler, plain
 
 
 class _Unpickler(InertUnpickler):
-    """joblib writes an array's bytes into the stream, right after an object that describes them."""
+    """An unpickler for joblib, which writes an array's bytes into the stream after an object that describes them."""
 
     stack: list[Any]
 
@@ -36,7 +37,7 @@ class _Unpickler(InertUnpickler):
     dispatch: ClassVar = InertUnpickler.dispatch | {pickle.BUILD[0]: build}
 
 
-def read_centroids(path: Path) -> np.ndarray:
+def read_centroids(path: Path) -> Float[np.ndarray, "clusters width"]:
     refuse_pointer(path)
     with path.open("rb") as file:
         try:

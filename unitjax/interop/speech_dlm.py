@@ -6,14 +6,15 @@ Task and criterion names are ignored, since they have changed over time. The wei
 import logging
 import re
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from unitjax.core.errors import UserError
+from unitjax.core.files import JsonObject
 from unitjax.data.corpus import dictionary_channels, dictionary_path
 from unitjax.data.formats.dictionary import Dictionary
 from unitjax.interop.fairseq import FairseqCheckpoint
+from unitjax.interop.weights import NumpyParams
 from unitjax.models.layers.positions import FIRST_POSITION
 
 log = logging.getLogger(__name__)
@@ -35,7 +36,7 @@ _UNCHANGED = {
 }
 
 
-def read_config(checkpoint: FairseqCheckpoint) -> dict[str, dict[str, Any]]:
+def read_config(checkpoint: FairseqCheckpoint) -> dict[str, JsonObject]:
     checkpoint.require("decoder_attention_heads")
     settings = checkpoint.settings
     config = {
@@ -50,7 +51,7 @@ def read_config(checkpoint: FairseqCheckpoint) -> dict[str, dict[str, Any]]:
     def listed(name: str) -> list[str] | None:
         return [part.strip() for part in str(settings[name]).split(",")] if settings.get(name) else None
 
-    def positive(name: str) -> Any:
+    def positive(name: str) -> float | None:
         return settings[name] if isinstance(settings.get(name), int | float) and settings[name] > 0 else None
 
     data["channels"], data["shorten_data_split_list"] = (listed("channels"), listed("shorten_data_split_list") or ())
@@ -69,7 +70,7 @@ def read_config(checkpoint: FairseqCheckpoint) -> dict[str, dict[str, Any]]:
     return config
 
 
-def _architecture(checkpoint: FairseqCheckpoint) -> dict[str, Any]:
+def _architecture(checkpoint: FairseqCheckpoint) -> JsonObject:
     weights, shape = checkpoint.weights, checkpoint.shape
 
     def count(suffix: str) -> int:
@@ -101,7 +102,7 @@ def _heads(checkpoint: FairseqCheckpoint, kind: str) -> list[str]:
     return sorted((match[1] for match in matches if match), key=lambda name: (len(name), name))
 
 
-def read_params(checkpoint: FairseqCheckpoint, *, tied: bool) -> dict[str, np.ndarray]:
+def read_params(checkpoint: FairseqCheckpoint, *, tied: bool) -> NumpyParams:
     weights, take = checkpoint.weights, checkpoint.take
     params = {"embedding": take(_EMBEDDING)}
     if _POSITIONS in weights:
@@ -130,7 +131,7 @@ def read_params(checkpoint: FairseqCheckpoint, *, tied: bool) -> dict[str, np.nd
 def read_dictionaries(
     checkpoint: FairseqCheckpoint, channels: list[str] | None, data: Path | None
 ) -> dict[str, Dictionary]:
-    """Those beside the file come first: they are the checkpoint's own, while the data's may be in another order."""
+    """Each channel's dictionary. Those beside the checkpoint come first, as the data's may be in another order."""
     folders = checkpoint.folders(data)
     for folder in folders:
         paths = {

@@ -6,14 +6,14 @@ import mmap
 import struct
 import zipfile
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import ml_dtypes
 import numpy as np
 
 from unitjax.core.errors import UserError
 from unitjax.core.files import refuse_pointer
-from unitjax.interop.inert import InertUnpickler
+from unitjax.interop.inert import InertUnpickler, Unpickled
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _STORAGE_TYPES = {
@@ -36,17 +36,19 @@ class _Storage(NamedTuple):
 
 
 class _Unpickler(InertUnpickler):
-    def __init__(self, file: Any):
+    def __init__(self, file: BinaryIO | mmap.mmap):
         super().__init__(file)
         self.storages: dict[str, _Storage] = {}
 
-    def persistent_load(self, identity: Any) -> _Storage:
+    def persistent_load(self, identity: Unpickled) -> _Storage:
         _, kind, key, *_ = identity
         self.storages[key] = _Storage(np.dtype(_STORAGE_TYPES[kind.__name__]), key)
         return self.storages[key]
 
 
 class TorchFile:
+    """A memory-mapped PyTorch file. `root` is its unpickled content, whose tensors `array` reads."""
+
     def __init__(self, path: Path):
         self.path = path
         refuse_pointer(path)
@@ -58,10 +60,10 @@ class TorchFile:
             except Exception as error:  # a damaged pickle can fail in any way
                 raise UserError(f"{path} is damaged or is not a PyTorch checkpoint ({error!r:.80}).") from None
 
-    def arrays(self, state: dict[Any, Any], skip: tuple[str, ...] = ()) -> dict[str, np.ndarray]:
+    def arrays(self, state: dict[Unpickled, Unpickled], skip: tuple[str, ...] = ()) -> dict[str, np.ndarray]:
         return {str(name): self.array(value) for name, value in state.items() if not str(name).endswith(skip)}
 
-    def array(self, tensor: Any) -> np.ndarray:
+    def array(self, tensor: Unpickled) -> np.ndarray:
         """The values of a tensor found under `root`, as a read-only view of the file."""
         try:
             if type(tensor).__name__ == "_rebuild_parameter":
@@ -77,7 +79,7 @@ class TorchFile:
         except (AttributeError, LookupError, TypeError, ValueError, OverflowError) as error:
             raise UserError(f"{self.path} has a damaged tensor: {error}") from None
 
-    def _read_zip(self, file: Any) -> tuple[Any, dict[str, tuple[int, int]]]:
+    def _read_zip(self, file: BinaryIO) -> tuple[Unpickled, dict[str, tuple[int, int]]]:
         extents = {}
         for member in zipfile.ZipFile(file).infolist():
             if member.compress_type != zipfile.ZIP_STORED:
@@ -88,8 +90,8 @@ class TorchFile:
         start, size = extents["data.pkl"]
         return _Unpickler(io.BytesIO(self._bytes[start : start + size])).load(), extents
 
-    def _read_legacy(self) -> tuple[Any, dict[str, tuple[int, int]]]:
-        def next_pickle() -> Any:
+    def _read_legacy(self) -> tuple[Unpickled, dict[str, tuple[int, int]]]:
+        def next_pickle() -> Unpickled:
             return _Unpickler(self._bytes).load()
 
         if next_pickle() != _LEGACY_MAGIC:

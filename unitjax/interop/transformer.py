@@ -4,17 +4,17 @@ import dataclasses
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from unitjax.core.errors import UserError
+from unitjax.core.files import JsonObject
 from unitjax.data.formats.speech_config import SpeechConfig
 from unitjax.interop.fairseq import FairseqCheckpoint
+from unitjax.interop.weights import NumpyParams
+from unitjax.models.configs.transformer import TransformerConfig
 from unitjax.models.encoder_decoder import Head
 from unitjax.models.layers.positions import FIRST_POSITION
-
-Params = dict[str, np.ndarray]
 
 _SUBSAMPLER = "encoder.subsample.conv_layers"
 _UNSUPPORTED = (
@@ -32,8 +32,8 @@ _UNSUPPORTED = (
 )
 
 
-def read_config(checkpoint: FairseqCheckpoint, model_class: Any) -> dict[str, dict[str, Any]]:
-    """The weights settle whatever they can."""
+def read_config(checkpoint: FairseqCheckpoint, model_class: type[TransformerConfig]) -> dict[str, JsonObject]:
+    """The checkpoint's options, by group. Where the weights show a size, they override the recorded one."""
     settings, weights = checkpoint.settings, checkpoint.weights
     for name in _UNSUPPORTED:
         if settings.get(name):
@@ -65,7 +65,7 @@ def read_config(checkpoint: FairseqCheckpoint, model_class: Any) -> dict[str, di
     }
 
 
-def read_params(checkpoint: FairseqCheckpoint, model: Any, heads: Sequence[Head] = ()) -> Params:
+def read_params(checkpoint: FairseqCheckpoint, model: TransformerConfig, heads: Sequence[Head] = ()) -> NumpyParams:
     params = _stack(checkpoint, "encoder", "encoder", None) | _decoder(checkpoint, "decoder", "decoder")
     if "encoder.embed_tokens.weight" in checkpoint.weights:
         embedding = checkpoint.take("encoder.embed_tokens.weight")
@@ -112,8 +112,8 @@ def _tied(checkpoint: FairseqCheckpoint, prefix: str) -> bool:
     return output not in weights or np.array_equal(weights[output], weights.get(f"{prefix}.embed_tokens.weight", []))
 
 
-def _stack(checkpoint: FairseqCheckpoint, ours: str, theirs: str, cross: str | None) -> Params:
-    params: Params = {}
+def _stack(checkpoint: FairseqCheckpoint, ours: str, theirs: str, cross: str | None) -> NumpyParams:
+    params: NumpyParams = {}
     if f"{theirs}.embed_positions.weight" in checkpoint.weights:
         params[f"{ours}.positions"] = checkpoint.take(f"{theirs}.embed_positions.weight")[FIRST_POSITION:]
     for our_norm, their_norm in (("embedding_norm", "layernorm_embedding"), ("final_norm", "layer_norm")):
@@ -124,7 +124,7 @@ def _stack(checkpoint: FairseqCheckpoint, ours: str, theirs: str, cross: str | N
     return params
 
 
-def _decoder(checkpoint: FairseqCheckpoint, ours: str, theirs: str) -> Params:
+def _decoder(checkpoint: FairseqCheckpoint, ours: str, theirs: str) -> NumpyParams:
     names = {
         "embedding": "embed_tokens.weight",
         "output_table": "output_projection.weight",

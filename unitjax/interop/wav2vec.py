@@ -15,7 +15,7 @@ from unitjax.interop.fairseq import FairseqCheckpoint
 from unitjax.interop.inert import plain
 from unitjax.interop.names import AUDIO_ENCODERS
 from unitjax.interop.torch_file import TorchFile
-from unitjax.interop.weights import Weights, renamed
+from unitjax.interop.weights import NumpyParams, Weights, renamed
 from unitjax.models.wav2vec import Architecture
 
 _CONVOLUTIONS = "feature_extractor.conv_layers"
@@ -46,7 +46,7 @@ class _FairseqSettings:
     sample_rate: SampleRate = 16_000
 
     def strides(self) -> list[int]:
-        """fairseq runs that text as Python."""
+        """The convolutions' strides, parsed from `conv_feature_layers`, which fairseq would run as Python."""
         lists = re.findall(r"\[(.*?)\](?:\s*\*\s*(\d\d?))?", self.conv_feature_layers[:1000])
         return [int(x) for part, times in lists for x in re.findall(r"([1-9]\d?)\s*\)", part) * int(times or 1)]
 
@@ -64,8 +64,8 @@ class _HubSettings:
     sampling_rate: SampleRate = 16_000
 
 
-def read_encoder(name: str, layer: int | None) -> tuple[Architecture, dict[str, np.ndarray]]:
-    """From a fairseq file, a transformers folder, or a name on the hub. By default, with half of its layers."""
+def read_encoder(name: str, layer: int | None) -> tuple[Architecture, NumpyParams]:
+    """Reads a fairseq file, a transformers folder or a name on the hub, up to `layer`: by default the middle one."""
     path = Path(name).expanduser()
     if path.is_file():
         checkpoint = FairseqCheckpoint(path)
@@ -110,7 +110,7 @@ def read_encoder(name: str, layer: int | None) -> tuple[Architecture, dict[str, 
     return shape, _params(weights, shape)
 
 
-def _params(weights: Weights, shape: Architecture) -> dict[str, np.ndarray]:
+def _params(weights: Weights, shape: Architecture) -> NumpyParams:
     params = weights.convolution("position", "encoder.pos_conv.0")
     for index, theirs in enumerate(weights.numbered(_CONVOLUTIONS)):
         params |= weights.convolution(f"extractor.convolutions.{index}", f"{theirs}.0")
@@ -149,7 +149,7 @@ def _read_folder(folder: Path) -> tuple[Weights, _HubSettings]:
 
 
 class _SafeTensors(Mapping[str, np.ndarray]):
-    """Under fairseq's names. Layers above the chosen one are never read."""
+    """A safetensors file's weights under fairseq's names, each read only when it is asked for."""
 
     def __init__(self, path: Path):
         refuse_pointer(path)

@@ -8,8 +8,12 @@ import numpy as np
 
 from unitjax.core.errors import UserError
 
+NumpyParams = dict[str, np.ndarray]  # by our parameter names
+
 
 class Weights:
+    """A state dict that records which weights were read. Its converters take `ours` and `theirs`, a layer's names."""
+
     def __init__(self, path: Path, weights: Mapping[str, np.ndarray]):
         self.path, self.weights, self._unread = path, weights, set(weights)
 
@@ -24,7 +28,7 @@ class Weights:
         return self.weights[name].shape[axis]
 
     def take(self, *names: str) -> np.ndarray:
-        """The named weights, one under another, in float32."""
+        """The named weights, concatenated along their first axis, in float32."""
         self._unread -= set(names)
         try:
             return np.concatenate([self.weights[name] for name in names], dtype=np.float32, casting="unsafe")
@@ -35,10 +39,11 @@ class Weights:
         self._unread = {name for name in self._unread if not name.startswith(prefixes)}
 
     def check_all_taken(self, *prefixes: str) -> None:
+        """Refuses a file that has unread weights, under these prefixes if any are given."""
         if left := [name for name in self._unread if name.startswith(prefixes or "")]:
             raise UserError(f"{self.path} has weights that unitjax cannot use, such as {min(left)}.")
 
-    def linear(self, ours: str, *theirs: str) -> dict[str, np.ndarray]:
+    def linear(self, ours: str, *theirs: str) -> NumpyParams:
         return {f"{ours}.{part}": self.take(*(f"{name}.{part}" for name in theirs)) for part in ("weight", "bias")}
 
     def filters(self, theirs: str) -> np.ndarray:
@@ -47,32 +52,31 @@ class Weights:
             return np.atleast_3d(self.take(f"{theirs}.weight"))
         gain, direction = (np.atleast_3d(self.take(f"{theirs}.weight_{part}")) for part in "gv")
         across = tuple(axis for axis in range(3) if gain.shape[axis] == 1)
-        return direction * (gain / np.sqrt(np.square(direction).sum(across, keepdims=True, dtype=np.float64))).astype(
-            "f"
-        )
+        norm = np.sqrt(np.square(direction).sum(across, keepdims=True, dtype=np.float64))
+        return direction * (gain / norm).astype(np.float32)
 
-    def convolution(self, ours: str, theirs: str) -> dict[str, np.ndarray]:
-        """[out, in, kernel] becomes [out, kernel * in]."""
+    def convolution(self, ours: str, theirs: str) -> NumpyParams:
+        """A convolution, whose weight [out, in, kernel] becomes [out, kernel * in]."""
         weight, name = self.filters(theirs).swapaxes(1, 2), f"{theirs}.bias"
         bias = self.take(name) if name in self.weights else np.zeros(len(weight), np.float32)
         return {f"{ours}.weight": weight.reshape(len(weight), -1), f"{ours}.bias": bias}
 
-    def predictor(self, ours: str, theirs: str) -> dict[str, np.ndarray]:
-        """FastSpeech's, of one number for each position."""
+    def predictor(self, ours: str, theirs: str) -> NumpyParams:
+        """FastSpeech's variance predictor."""
         params = self.linear(f"{ours}.output", f"{theirs}.proj")
         for index in range(2):
             params |= self.convolution(f"{ours}.convolutions.{index}", f"{theirs}.conv{index + 1}.0")
             params |= self.norm(f"{ours}.norms.{index}", f"{theirs}.ln{index + 1}")
         return params
 
-    def norm(self, ours: str, theirs: str) -> dict[str, np.ndarray]:
+    def norm(self, ours: str, theirs: str) -> NumpyParams:
         return {f"{ours}.scale": self.take(f"{theirs}.weight"), f"{ours}.bias": self.take(f"{theirs}.bias")}
 
-    def self_attention(self, layer: str, theirs: str) -> dict[str, np.ndarray]:
+    def self_attention(self, layer: str, theirs: str) -> NumpyParams:
         fused = self.linear(f"{layer}.self_attention.fused", *(f"{theirs}.{part}_proj" for part in "qkv"))
         return fused | self.linear(f"{layer}.self_attention.output", f"{theirs}.out_proj")
 
-    def layer(self, ours: str, theirs: str, cross: str | None) -> dict[str, np.ndarray]:
+    def layer(self, ours: str, theirs: str, cross: str | None) -> NumpyParams:
         """One transformer layer. `cross` is fairseq's name for its second attention, if it has one."""
         params = self.norm(f"{ours}.self_norm", f"{theirs}.self_attn_layer_norm")
         params |= self.self_attention(ours, f"{theirs}.self_attn")

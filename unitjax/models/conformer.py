@@ -6,7 +6,7 @@ Axes: B rows, T input positions, R frames to a position, V labels and the blank.
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import Array
+from jaxtyping import Array, Float, Int
 
 from unitjax.backend.arrays import shifted
 from unitjax.backend.plain import Backend
@@ -21,13 +21,15 @@ from unitjax.models.layers.stack import Stack, StackSettings
 
 
 class ConvolutionBlock(nnx.Module):
+    """The Conformer's convolution module: a GLU, a depthwise convolution, a norm, swish and a projection."""
+
     def __init__(self, width: int, kernel: int, backend: Backend, rngs: nnx.Rngs):
         self.gate = Linear(width, 2 * width, backend, rngs, gain=1.0)
         self.taps = nnx.Param(jax.random.normal(rngs.params(), (kernel, width)) * kernel**-0.5)
         self.norm = LayerNorm(width, backend)
         self.output = Linear(width, width, backend, rngs)
 
-    def __call__(self, x: Array, lengths: Array | None) -> Array:
+    def __call__(self, x: States, lengths: Int[Array, " B"] | None) -> States:
         x, taps = masked(jax.nn.glu(self.gate(x)), lengths), self.taps[...]
         mixed = sum((shifted(x, index - len(taps) // 2) * tap for index, tap in enumerate(taps)), jnp.zeros(()))
         return self.output(jax.nn.silu(self.norm(mixed)))
@@ -54,7 +56,10 @@ class ConformerBlock(nnx.Module):
 
 
 class CtcConformer(Stack):
-    """Positions are repeated after the layers, each copy with its own output weights, which costs almost nothing."""
+    """A Conformer that gives R frames of CTC logits for each input token.
+
+    Positions are repeated after the layers, each copy with its own output weights, which costs almost nothing.
+    """
 
     config: ModelConfig
 
@@ -77,7 +82,8 @@ class CtcConformer(Stack):
     def build_block(self, index: int, block: BlockSettings, parts: Parts, rngs: nnx.Rngs) -> ConformerBlock:
         return ConformerBlock(block, parts, self.config.depthwise_conv_kernel_size, rngs)
 
-    def __call__(self, tokens: Array, lengths: Array, rng: DropoutRng | None = None) -> Array:
-        """Tokens [B, T] to logits [B, T * R, V]."""
+    def __call__(
+        self, tokens: Int[Array, "B T"], lengths: Int[Array, " B"], rng: DropoutRng | None = None
+    ) -> Float[Array, "B T*R V"]:
         states, _ = self.states(self.embedding[...][tokens[:, None]], Context(rng, lengths))
         return self.head(states[-1]).reshape(len(tokens), -1, self.outputs)

@@ -29,12 +29,14 @@ class Sizes(NamedTuple):
 
 
 class Outputs(NamedTuple):
+    """Each head's prediction of the next unit and, if the model has them, of its duration."""
+
     logits: Float[Array, "B C T H V"]
     durations: Float[Array, "B C T H"] | None
 
 
 class DialogueTransformer(Stack):
-    """Calling it gives each frame's state, and `predict` turns states into the next unit and its duration."""
+    """The dGSLM decoder. A call gives each frame's state, and `predict` the next unit and its duration from that."""
 
     config: ModelConfig
 

@@ -5,33 +5,37 @@ Axes: B rows, S source positions, T decoder steps, C tokens to a step, D width, 
 
 import dataclasses
 import itertools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import Array
+from jaxtyping import Array, Float, Int
 
 from unitjax.backend.arrays import Taps
 from unitjax.backend.plain import Backend
 from unitjax.data.formats.dictionary import PAD
 from unitjax.models.configs.transformer import DecoderConfig, Side, SpeechModelConfig, TextModelConfig
 from unitjax.models.layers.cache import LayerCache
-from unitjax.models.layers.context import BlockSettings, Context
+from unitjax.models.layers.context import BlockSettings, Context, States
 from unitjax.models.layers.dropout import DropoutRng, split
 from unitjax.models.layers.linear import Convolution, Linear, table
 from unitjax.models.layers.speaker import SpeakerMixer, Speakers
 from unitjax.models.layers.stack import Stack, StackSettings, position_setting
 from unitjax.models.losses import Inputs
 
+AuxiliaryOutputs = dict[str, tuple[Float[Array, "B 1 T V"], Int[Array, " B"]]]  # logits and input lengths, by task
+
 
 class Encoded(NamedTuple):
-    output: Array  # [B, 1, S, D]
-    lengths: Array
-    layers: list[Array]  # each layer's output, before the final norm
+    """An encoder's output, which the decoder and the auxiliary heads attend to."""
+
+    output: Float[Array, "B 1 S D"]
+    lengths: Int[Array, " B"]
+    layers: list[States]  # each layer's output, before the final norm
 
 
-def _layer(config: DecoderConfig, side: Side, backend: Backend) -> BlockSettings:
+def _block_settings(config: DecoderConfig, side: Side, backend: Backend) -> BlockSettings:
     return BlockSettings(
         width=getattr(config, f"{side}_embed_dim"),
         heads=getattr(config, f"{side}_attention_heads"),
@@ -45,7 +49,9 @@ def _layer(config: DecoderConfig, side: Side, backend: Backend) -> BlockSettings
     )
 
 
-def _stack(config: DecoderConfig, side: Side, *, tokens: bool = True, source_width: int | None = None) -> StackSettings:
+def _stack_settings(
+    config: DecoderConfig, side: Side, *, tokens: bool = True, source_width: int | None = None
+) -> StackSettings:
     limit = getattr(config, "max_source_positions" if side == "encoder" else "max_target_positions")
     learned = getattr(config, f"{side}_learned_pos", False)
     return StackSettings(
@@ -61,12 +67,14 @@ def _stack(config: DecoderConfig, side: Side, *, tokens: bool = True, source_wid
 
 
 class TokenEncoder(Stack):
+    """A transformer encoder of text or units. With shared embeddings it has no table, and reads the decoder's."""
+
     def __init__(self, config: TextModelConfig, vocabulary: int, backend: Backend, rngs: nnx.Rngs):
-        layer = _layer(config, "encoder", backend)
-        super().__init__(config, _stack(config, "encoder"), layer, rngs)
+        layer = _block_settings(config, "encoder", backend)
+        super().__init__(config, _stack_settings(config, "encoder"), layer, rngs)
         self.embedding = None if config.share_all_embeddings else table(vocabulary, layer.width, rngs)
 
-    def __call__(self, batch: Inputs, rng: DropoutRng | None, target_embedding: Array) -> Encoded:
+    def __call__(self, batch: Inputs, rng: DropoutRng | None, target_embedding: Float[Array, "V D"]) -> Encoded:
         """The source [B, S] is padded on the left. Attention kernels want the padding last."""
         source, lengths = batch["source"], batch["source_lengths"]
         tokens = jnp.take_along_axis(source, (jnp.arange(source.shape[1]) - lengths[:, None]) % source.shape[1], 1)
@@ -76,11 +84,13 @@ class TokenEncoder(Stack):
 
 
 class SpeechEncoder(Stack):
+    """A transformer encoder of speech features, after strided convolutions that each halve the frame rate."""
+
     def __init__(
         self, config: SpeechModelConfig, features: int, speakers: Speakers | None, backend: Backend, rngs: nnx.Rngs
     ):
-        layer, kernels = _layer(config, "encoder", backend), config.conv_kernel_sizes
-        super().__init__(config, _stack(config, "encoder", tokens=False), layer, rngs)
+        layer, kernels = _block_settings(config, "encoder", backend), config.conv_kernel_sizes
+        super().__init__(config, _stack_settings(config, "encoder", tokens=False), layer, rngs)
         widths = [features, *[config.conv_channels // 2] * (len(kernels) - 1), layer.width]
         self.subsampler = nnx.List(
             Convolution(inputs, 2 * outputs, Taps(kernel, stride=2), backend, rngs, gain=1 / 3)
@@ -88,7 +98,7 @@ class SpeechEncoder(Stack):
         )
         self.speaker = SpeakerMixer(layer.width, speakers, backend, rngs) if speakers else None
 
-    def __call__(self, batch: Inputs, rng: DropoutRng | None, target_embedding: Array) -> Encoded:
+    def __call__(self, batch: Inputs, rng: DropoutRng | None, target_embedding: Float[Array, "V D"]) -> Encoded:
         """The source [B, S, feature] is padded on the right."""
         x, lengths = batch["source"][:, None], batch["source_lengths"]
         for convolution in self.subsampler:
@@ -99,6 +109,8 @@ class SpeechEncoder(Stack):
 
 
 class TokenDecoder(Stack):
+    """An autoregressive transformer decoder that reads and predicts `per_step` tokens at each step."""
+
     def __init__(
         self,
         config: DecoderConfig,
@@ -108,8 +120,8 @@ class TokenDecoder(Stack):
         rngs: nnx.Rngs,
         per_step: int = 1,
     ):
-        layer, width = _layer(config, "decoder", backend), config.decoder_embed_dim
-        super().__init__(config, _stack(config, "decoder", source_width=source_width), layer, rngs)
+        layer, width = _block_settings(config, "decoder", backend), config.decoder_embed_dim
+        super().__init__(config, _stack_settings(config, "decoder", source_width=source_width), layer, rngs)
         self.embedding = table(vocabulary, width, rngs)
         tied = config.share_decoder_input_output_embed or getattr(config, "share_all_embeddings", False)
         self.output_table = None if tied else table(vocabulary, width, rngs)
@@ -117,9 +129,13 @@ class TokenDecoder(Stack):
         self.fork = Linear(width, per_step * width, backend, rngs, gain=1.0, bias=False) if per_step > 1 else None
 
     def __call__(
-        self, tokens: Array, context: Context, cache: list[LayerCache] | None = None, temperature: Array | None = None
-    ) -> tuple[Array, list[Array], list[LayerCache]]:
-        """Tokens [B, C, T] to logits [B, C, T, V], the embeddings and each layer's output, and the new cache."""
+        self,
+        tokens: Int[Array, "B C T"],
+        context: Context,
+        cache: list[LayerCache] | None = None,
+        temperature: Float[Array, " C"] | None = None,
+    ) -> tuple[Float[Array, "B C T V"], list[States], list[LayerCache]]:
+        """The logits, the embeddings followed by each layer's output, and the new cache."""
         rows, per_step, steps = tokens.shape
         x = self.embedding[...][tokens]
         x = x if self.join is None else self.join(x.swapaxes(1, 2).reshape(rows, 1, steps, -1))
@@ -143,6 +159,8 @@ class Head:
 
 
 class EncoderDecoder(nnx.Module):
+    """A sequence-to-sequence transformer with the heads of its auxiliary tasks."""
+
     def __init__(
         self, encoder: TokenEncoder | SpeechEncoder, decoder: TokenDecoder, heads: tuple[Head, ...], rngs: nnx.Rngs
     ):
@@ -153,13 +171,15 @@ class EncoderDecoder(nnx.Module):
             return TokenDecoder(head.decoder, head.vocabulary, width, decoder.backend, rngs)
 
         self.encoder, self.decoder, self.heads = encoder, decoder, heads
-        self.auxiliary: nnx.List[Any] = nnx.List(map(build, heads))
+        self.auxiliary: nnx.List = nnx.List(map(build, heads))
 
     def encode(self, batch: Inputs, rng: DropoutRng | None = None) -> Encoded:
         return self.encoder(batch, rng, self.decoder.embedding[...])
 
-    def __call__(self, batch: Inputs, rng: DropoutRng | None = None) -> tuple[Array, dict[str, tuple[Array, Array]]]:
-        """Logits [B, C, T, V]; and for each head whose targets are there, its logits and the lengths that it read."""
+    def __call__(
+        self, batch: Inputs, rng: DropoutRng | None = None
+    ) -> tuple[Float[Array, "B C T V"], AuxiliaryOutputs]:
+        """The decoder's logits, and the outputs of the auxiliary heads whose targets are in the batch."""
         encoder_rng, decoder_rng, *rngs = split(rng, 2 + len(self.heads))
         encoded = self.encode(batch, encoder_rng)
         logits, states, _ = self.decoder(

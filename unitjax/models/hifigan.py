@@ -9,11 +9,12 @@ import math
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import Array
+from jaxtyping import Array, Float, Int
 
 from unitjax.backend.arrays import Taps
 from unitjax.backend.plain import Backend
 from unitjax.models.fastspeech import Predictor
+from unitjax.models.layers.context import States
 from unitjax.models.layers.linear import Convolution, table
 
 _SLOPE, _LAST_SLOPE, _OUTER_KERNEL = 0.1, 0.01, 7
@@ -21,6 +22,8 @@ _SLOPE, _LAST_SLOPE, _OUTER_KERNEL = 0.1, 0.01, 7
 
 @dataclasses.dataclass(frozen=True)
 class Architecture:
+    """The sizes of a unit HiFi-GAN."""
+
     units: int
     speakers: int  # 0 for a single voice
     embedding_width: int
@@ -36,7 +39,7 @@ class Architecture:
 
     @property
     def reach(self) -> int:
-        """How many frames on each side can affect a frame's samples."""
+        """The receptive field: how many frames on each side can affect a frame's samples."""
         block = max(kernel // 2 * (sum(dilations) + len(dilations)) for kernel, dilations in self.blocks)
         reach = _OUTER_KERNEL // 2
         for factor, taps in reversed(self.upsampling):
@@ -49,27 +52,29 @@ class ResidualBlock(nnx.Module):
         self.dilated = nnx.List(Convolution(width, width, Taps(kernel, 1, step), backend, rngs) for step in dilations)
         self.plain = nnx.List(Convolution(width, width, Taps(kernel), backend, rngs) for _ in dilations)
 
-    def __call__(self, x: Array, lengths: Array) -> Array:
+    def __call__(self, x: States, lengths: Int[Array, " B"]) -> States:
         for dilated, plain in zip(self.dilated, self.plain, strict=True):
             x += plain(jax.nn.leaky_relu(dilated(jax.nn.leaky_relu(x, _SLOPE), lengths), _SLOPE), lengths)
         return x
 
 
 class Stage(nnx.Module):
-    """The transposed convolution is written as a plain one that gives `factor` frames for each."""
+    """One upsampling and its residual blocks. A plain convolution with `factor` outputs replaces the transposed one."""
 
     def __init__(self, shape: Architecture, index: int, backend: Backend, rngs: nnx.Rngs):
         (self.factor, taps), inputs, width = shape.upsampling[index], shape.width >> index, shape.width >> index + 1
         self.upsample = Convolution(inputs, self.factor * width, Taps(taps), backend, rngs)
         self.blocks = nnx.List(ResidualBlock(width, *block, backend, rngs) for block in shape.blocks)
 
-    def __call__(self, x: Array, lengths: Array) -> tuple[Array, Array]:
+    def __call__(self, x: States, lengths: Int[Array, " B"]) -> tuple[States, Int[Array, " B"]]:
         x = self.upsample(jax.nn.leaky_relu(x, _SLOPE), lengths).reshape(*x.shape[:2], x.shape[2] * self.factor, -1)
         lengths = lengths * self.factor
         return sum((block(x, lengths) for block in self.blocks), jnp.zeros(())) / len(self.blocks), lengths
 
 
 class UnitHifiGan(nnx.Module):
+    """The generator, with a duration predictor if it was trained on units without repeats."""
+
     def __init__(self, shape: Architecture, backend: Backend, rngs: nnx.Rngs):
         inputs, outer, stages = shape.embedding_width, Taps(_OUTER_KERNEL), len(shape.upsampling)
         self.embedding = table(shape.units, inputs, rngs)
@@ -80,8 +85,9 @@ class UnitHifiGan(nnx.Module):
         self.stages = nnx.List(Stage(shape, index, backend, rngs) for index in range(stages))
         self.last = Convolution(shape.width >> stages, 1, outer, backend, rngs)
 
-    def __call__(self, units: Array, speakers: Array, lengths: Array) -> Array:
-        """Units [B, T] and speakers [B] to samples [B, N]."""
+    def __call__(
+        self, units: Int[Array, "B T"], speakers: Int[Array, " B"], lengths: Int[Array, " B"]
+    ) -> Float[Array, "B N"]:
         x = self.embedding[...][units[:, None]]
         if self.speakers is not None:
             x = jnp.concatenate([x, jnp.broadcast_to(self.speakers[...][speakers[:, None, None]], x.shape)], -1)
@@ -90,8 +96,8 @@ class UnitHifiGan(nnx.Module):
             x, lengths = stage(x, lengths)
         return jnp.tanh(self.last(jax.nn.leaky_relu(x, _LAST_SLOPE), lengths))[:, 0, :, 0]
 
-    def durations(self, units: Array, lengths: Array) -> Array:
-        """The frames [B, T] that each unit lasts."""
+    def durations(self, units: Int[Array, "B T"], lengths: Int[Array, " B"]) -> Int[Array, "B T"]:
+        """How many frames each unit lasts."""
         assert self.duration is not None
         logs = self.duration(self.embedding[...][units[:, None]], lengths, None)
         return jnp.round(jnp.expm1(logs.clip(max=10))).clip(1).astype(jnp.int32)

@@ -1,4 +1,4 @@
-"""Label-smoothed cross-entropy and CTC."""
+"""Label-smoothed cross-entropy and CTC. Axes: B rows, T frames, L labels, V vocabulary."""
 
 import functools
 from collections.abc import Mapping
@@ -7,17 +7,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array, lax
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
 
 from unitjax.models.layers.linear import within
 
 Inputs = Mapping[str, Array]  # a batch on the devices: arrays [row, ...] by name
 Stats = dict[str, Any]  # sums or counts by name, possibly in groups
 Metrics = dict[str, Any]  # plain numbers by name, possibly in groups
+TokenScores = tuple[Float[Array, "..."], Float[Array, "..."], Float[Array, "..."]]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
-def cross_entropy(logits: Array, target: Array, smoothing: float) -> tuple[Array, Array, Array]:
+def cross_entropy(logits: Float[Array, "... V"], target: Int[Array, "..."], smoothing: float) -> TokenScores:
     """For each position the label-smoothed loss, the NLL, and 1 if the target scores highest.
 
     The target gets 1 - smoothing, and the other entries share the rest. Only the loss has a derivative.
@@ -25,8 +27,10 @@ def cross_entropy(logits: Array, target: Array, smoothing: float) -> tuple[Array
     return _cross_entropy(logits, target, smoothing)[0]
 
 
-def _cross_entropy(logits: Array, target: Array, smoothing: float) -> tuple[tuple[Array, Array, Array], Array]:
-    """Also gives the logarithm of the softmax's denominator."""
+def _cross_entropy(
+    logits: Float[Array, "... V"], target: Int[Array, "..."], smoothing: float
+) -> tuple[TokenScores, Array]:
+    """The results of `cross_entropy`, and the logarithm of the softmax's denominator."""
     size, peak = logits.shape[-1], logits.max(-1)
     normalizer = peak + jnp.log(jnp.exp(logits - peak[..., None]).sum(-1))
     own = jnp.take_along_axis(logits, target[..., None], -1, mode="clip")[..., 0]
@@ -38,8 +42,8 @@ def _cross_entropy(logits: Array, target: Array, smoothing: float) -> tuple[tupl
 @cross_entropy.defjvp
 def _cross_entropy_tangent(
     smoothing: float, primals: tuple[Array, Array], tangents: tuple[Array, Array]
-) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
-    """One pass over the logits, where JAX's own derivative takes several."""
+) -> tuple[TokenScores, TokenScores]:
+    """The derivative in one pass over the logits, where JAX's own takes several."""
     (logits, target), size = primals, primals[0].shape[-1]
     results, normalizer = _cross_entropy(logits, target, smoothing)
     wanted = jnp.where(jnp.arange(size) == target[..., None], 1 - smoothing, smoothing / (size - 1))
@@ -47,8 +51,14 @@ def _cross_entropy_tangent(
     return results, (d_loss, jnp.zeros(d_loss.shape), jnp.zeros(d_loss.shape))
 
 
-def ctc(logits: Array, frames: Array, labels: Array, lengths: Array, blank: int) -> tuple[Array, Array]:
-    """Each row's loss, and whether its labels fit its frames. Where they do not, the loss is 0."""
+def ctc(
+    logits: Float[Array, "B T V"],
+    frames: Int[Array, " B"],
+    labels: Int[Array, "B L"],
+    lengths: Int[Array, " B"],
+    blank: int,
+) -> tuple[Float[Array, " B"], Bool[Array, " B"]]:
+    """Each row's CTC loss, and whether its labels fit its frames. Where they do not, the loss is 0."""
     present = within(lengths, labels.shape[1])
     fits = lengths + ((labels[:, 1:] == labels[:, :-1]) & present[:, 1:]).sum(1) <= frames
     absent_frames = ~within(frames, logits.shape[1])
@@ -57,13 +67,19 @@ def ctc(logits: Array, frames: Array, labels: Array, lengths: Array, blank: int)
     return jnp.where(fits, loss, 0), fits
 
 
-def emissions(best: Array, frames: Array, blank: int) -> Array:
-    """Which frames of a CTC path [row, time] give a label."""
+def emissions(best: Int[Array, "B T"], frames: Int[Array, " B"], blank: int) -> Bool[Array, "B T"]:
+    """Which frames of a CTC path emit a label: those that are no blank, repeat or padding."""
     before = jnp.pad(best[:, :-1], ((0, 0), (1, 0)), constant_values=blank)
     return (best != blank) & (best != before) & within(frames, best.shape[1])
 
 
-def ctc_errors(logits: Array, frames: Array, labels: Array, lengths: Array, blank: int) -> Array:
+def ctc_errors(
+    logits: Float[Array, "B T V"],
+    frames: Int[Array, " B"],
+    labels: Int[Array, "B L"],
+    lengths: Int[Array, " B"],
+    blank: int,
+) -> Int[Array, " B"]:
     """The edit distance between each row's best path and its labels."""
     best, places = logits.argmax(-1), jnp.arange(labels.shape[1] + 1)
 

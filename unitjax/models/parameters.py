@@ -1,6 +1,6 @@
 """A model as a flat dict of named arrays, which is what optimizers, checkpoints and compiled calls handle."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 import jax
@@ -10,7 +10,7 @@ from unitjax.core.errors import UserError
 from unitjax.models.layers.linear import Linear
 
 Model = TypeVar("Model", bound=nnx.Module)
-Params = dict[str, Any]
+Params = dict[str, Any]  # NumPy arrays, JAX arrays or only their shapes, by dotted name
 
 
 def parameters(model: nnx.Module) -> Params:
@@ -37,13 +37,15 @@ class AbstractModel(Generic[Model]):
         return parameters(self._build(nnx.Rngs(key)))
 
     def bind(self, params: Params) -> Model:
+        """The model with these parameters in it."""
         return nnx.merge(self._graph, jax.tree.unflatten(self._structure, [params[name] for name in self.shapes]))
 
     def for_inference(self, params: Params) -> Params:
         """Rounds each linear layer's weight to the type that the layer computes in: once, instead of at every use."""
         return params | {name: params[name].astype(dtype) for name, dtype in self._rounded.items()}
 
-    def check(self, params: Mapping[str, Any], origin: object) -> None:
+    def check(self, params: Params, origin: object) -> None:
+        """Refuses parameters whose names or shapes are not the model's."""
         for name in sorted({*self.shapes, *params}):
             needed, found = (str(side[name].shape) if name in side else "absent" for side in (self.shapes, params))
             if needed != found:

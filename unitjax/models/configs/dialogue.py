@@ -110,6 +110,7 @@ class LossConfig:
 
     @property
     def target_weights(self) -> dict[str, float]:
+        """The weight of each target that is learned: "next", "edge" or "duration"."""
         choices = {
             "next": (self.next_unit_prediction, self.general_unit_loss_weight),
             "edge": (self.edge_unit_prediction, self.edge_unit_loss_weight),

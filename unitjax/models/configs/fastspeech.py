@@ -51,6 +51,7 @@ class ModelConfig(BlockConfig):
 
     @property
     def predictor(self) -> tuple[int, int, int, float]:
+        """A variance predictor's input width, hidden width, kernel and dropout rate."""
         return self.encoder_embed_dim, self.var_pred_hidden_dim, self.var_pred_kernel_size, self.var_pred_dropout
 
     @property

@@ -68,7 +68,7 @@ class TransformerConfig(DecoderConfig):
 
     @classmethod
     def sized(cls, *, layers: int, width: int, hidden: int, heads: int, **others: Any) -> Self:
-        """With the same sizes in the encoder and the decoder, unless `others` says otherwise."""
+        """A config with the same sizes in the encoder and the decoder, unless `others` says otherwise."""
         sizes = {"layers": layers, "embed_dim": width, "ffn_embed_dim": hidden, "attention_heads": heads}
         both: dict[str, Any] = {f"{side}_{name}": size for side in get_args(Side) for name, size in sizes.items()}
         return cls(**both | others)

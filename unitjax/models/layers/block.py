@@ -52,7 +52,8 @@ class TransformerBlock(nnx.Module):
 
         self.settings = settings
         self.self_norm, self.self_attention = norm(), attention(None)
-        self.cross_norm, self.cross_attention = (norm(), attention(source_width)) if source_width else (None, None)
+        self.cross_norm: Norm | None = norm() if source_width else None
+        self.cross_attention: Attention | None = attention(source_width) if source_width else None
         self.feed_forward_norm, self.feed_forward = norm(), parts.feed_forward(settings, rngs)
 
     def __call__(self, x: States, context: Context) -> tuple[States, LayerCache]:

@@ -8,29 +8,30 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
+from jaxtyping import Array, Bool, Int, Shaped
 
 
 class Slots(NamedTuple):
     """Where a chunk of frames goes in the cache, and what it attends to."""
 
-    write: Array  # [row, frame]
-    visible: Array  # [row, frame, slot]
+    write: Int[Array, "B T"]
+    visible: Bool[Array, "B T S"]
 
     def for_keys(self, per_frame: int) -> "Slots":
-        """The same, in a cache that has several keys to a frame."""
+        """These slots in a cache that has several keys to a frame."""
         write = self.write[..., None] * per_frame + jnp.arange(per_frame)
         return Slots(write.reshape(len(write), -1), jnp.repeat(self.visible, per_frame, -1))
 
 
 class KeyValues(NamedTuple):
-    """One attention's cache, [row, head, slot, d], as `Backend.to_cache` gives it."""
+    """One attention's cached keys and values, in the form that `Backend.to_cache` gives them."""
 
-    keys: Array
-    values: Array
+    keys: Shaped[Array, "B C*H S K"]
+    values: Shaped[Array, "B C*H S K"]
 
-    def write(self, entries: "KeyValues", slots: Array | None) -> "KeyValues":
-        """Stores [row, head, frame, d] in the given slots, or else from slot 0 on."""
+    def write(self, entries: "KeyValues", slots: Int[Array, "B T"] | None) -> "KeyValues":
+        """Stores T new entries in the given slots, or else from slot 0 on."""
 
         def put(pool: Array, new: Array) -> Array:
             if slots is None:

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -46,7 +46,7 @@ class Stack(nnx.Module):
         learned = self.settings.positions
         self.positions = table(learned, width, rngs) if isinstance(learned, int) else None
         self.embedding_norm = parts.norm(width, backend) if settings.input_norm else None
-        self.layers: nnx.List[Any] = nnx.List(self.build_block(i, block, parts, rngs) for i in range(settings.depth))
+        self.layers: nnx.List = nnx.List(self.build_block(i, block, parts, rngs) for i in range(settings.depth))
         self.final_norm = parts.norm(width, backend) if settings.final_norm else None
 
     def choose_parts(self, config: BlockConfig) -> Parts:
@@ -74,8 +74,10 @@ class Stack(nnx.Module):
         states, updated = [dropout(x, settings.dropout, input_rng)], []
         apply = self.backend.recomputing(_apply_block) if self.config.checkpoint_activations else _apply_block
         for index, block in enumerate(self.layers):
-            own = context._replace(rng=rngs[index], positions=positions, cache=cache[index] if cache else None)
-            x, block_cache = apply(block, states[-1], own)
+            block_context = context._replace(
+                rng=rngs[index], positions=positions, cache=cache[index] if cache else None
+            )
+            x, block_cache = apply(block, states[-1], block_context)
             states.append(x)
             updated.append(block_cache)
         return states, updated
