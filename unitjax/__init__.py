@@ -12,11 +12,11 @@ if TYPE_CHECKING:
     from unitjax.audio.encoder import load_encoder as load_encoder
     from unitjax.audio.vocoder import load_vocoder as load_vocoder
     from unitjax.cli.configs import load_config as load_config
+    from unitjax.tasks.chain import text_to_units as text_to_units
     from unitjax.tasks.dialogue.minimal_pairs import score_pairs as score_pairs
     from unitjax.tasks.dialogue.turn_report import compare_turns as compare_turns
     from unitjax.tasks.loading import load as load
     from unitjax.tasks.registry import register as register
-    from unitjax.tasks.text_to_unit.chain import text_to_units as text_to_units
     from unitjax.tasks.training import fit as fit
 
 # Imported on first use, so that commands which need no JAX start at once.
@@ -30,7 +30,7 @@ _HOMES = {
     "load_vocoder": "audio.vocoder",
     "register": "tasks.registry",
     "score_pairs": "tasks.dialogue.minimal_pairs",
-    "text_to_units": "tasks.text_to_unit.chain",
+    "text_to_units": "tasks.chain",
     "timeline": "analysis.timeline",
     "turn_taking": "analysis.turns",
 }

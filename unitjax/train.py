@@ -39,7 +39,7 @@ class _WithoutConfig(Arguments):
 
 
 def parse() -> tuple[Any, str, str]:
-    """The config's type decides which flags there are, so it is read first."""
+    """Returns the flags, the config's name and the workdir. The config is read first, as its type decides the flags."""
     first = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     first.add_argument("--config")
     chosen, rest = first.parse_known_args()

@@ -33,9 +33,11 @@ class Arguments:
 def main() -> None:
     arguments = cli.parse(Arguments, "unitize")
     with writing_lines(arguments.output, arguments.input) as write:
-        from unitjax.tasks.text_to_unit.chain import Chain
+        from unitjax.tasks.chain import Chain
 
-        g2p = arguments.g2p and dataclasses.replace(arguments.model, checkpoint=(arguments.g2p,)).load(None, "g2p")
+        g2p = None
+        if arguments.g2p:
+            g2p = dataclasses.replace(arguments.model, checkpoint=(arguments.g2p,)).load(None, "g2p")
         chain = Chain(arguments.model.load(arguments.data, "text_to_unit"), arguments.lexicon, g2p, arguments.chain)
         write(chain(read_lines(arguments.input), f"{arguments.input}, line"))
 

@@ -8,7 +8,7 @@ import pytest
 from unitjax import UserError
 from unitjax.data.formats.dictionary import Dictionary
 from unitjax.data.text_to_unit import Phones
-from unitjax.tasks.text_to_unit.chain import text_to_units
+from unitjax.tasks.chain import text_to_units
 from unitjax.tasks.text_to_unit.model import UnitModel
 
 NOISES = "!SIL\tSIL\n<UNK>\tSPN\n[laughter]\tLAU\n"

@@ -2,15 +2,16 @@
 
 import argparse
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, cast
 
 from unitjax.cli.configs import import_task
 from unitjax.core.errors import UserError
 from unitjax.core.options import Kernel, Natural, Precision, options, refuse_set
 from unitjax.tasks import registry
 
-if TYPE_CHECKING:  # it imports JAX
+if TYPE_CHECKING:  # these import JAX
     from unitjax.audio.vocoder import Vocoder
+    from unitjax.tasks.any_model import AnyModel
 
 
 @options
@@ -32,11 +33,11 @@ class ModelArguments:
     attention_kernel: Kernel = "auto"
     """auto is cudnn on a GPU, splash on a TPU, and otherwise blockwise."""
 
-    def load_for(self, folder: str | Path | None, task: str | None = None) -> Any:
-        """To run on a data folder, in which a .pt file may also find its dictionaries."""
+    def load_for(self, folder: str | Path | None, task: str | None = None) -> "AnyModel":
+        """Loads the model to run on a data folder, in which a .pt file may also find its dictionaries."""
         return self.load(folder if any(Path(x).expanduser().is_file() for x in self.checkpoint) else None, task)
 
-    def load(self, data: str | Path | None, task: str | None = None) -> Any:
+    def load(self, data: str | Path | None, task: str | None = None) -> "AnyModel":
         from unitjax.tasks.loading import load_model
 
         if self.config:
@@ -44,7 +45,7 @@ class ModelArguments:
         model = load_model(self.checkpoint, data, _named_languages(), self.precision, self.attention_kernel)
         if task and not isinstance(model, registry.find(task).model):
             raise UserError(f"{self.checkpoint[0]} is a {model.config.task} model, and this needs a {task} one.")
-        return model
+        return cast("AnyModel", model)
 
 
 @options

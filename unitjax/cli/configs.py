@@ -7,7 +7,6 @@ import types
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from unitjax.core.errors import UserError, suggestion
 from unitjax.core.files import PathLike
@@ -23,7 +22,7 @@ def shipped_configs() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("[!_]*.py"))}
 
 
-def load_config(name: PathLike, overrides: Mapping[str, Any] | None = None) -> TaskConfig:
+def load_config(name: PathLike, overrides: Mapping[str, object] | None = None) -> TaskConfig:
     """The config of a Python file or a shipped recipe, with `overrides` such as `{"data.path": "units"}`."""
     shipped, path = shipped_configs(), Path(name).expanduser()
     if not path.is_file():

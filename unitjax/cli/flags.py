@@ -97,11 +97,11 @@ def _refuse_unknown(words: Sequence[str], command: str, common: type) -> None:
         raise UserError(f"{command} has no flag {min(unknown)}. {suggestion(min(unknown), known)}")
 
 
-def _flag_names(group: Any) -> set[str]:
+def _flag_names(group: type | None) -> set[str]:
     names = set()
     for field in dataclasses.fields(group) if group else ():
         kind, name = _alternatives(field.type)[0], field.name.replace("_", "-")
-        if dataclasses.is_dataclass(kind):
+        if isinstance(kind, type) and dataclasses.is_dataclass(kind):
             names |= _flag_names(kind)
         else:
             names |= {f"--{name}", f"--no-{name}"} if kind is bool else {f"--{name}"}

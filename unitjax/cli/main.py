@@ -7,7 +7,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from unitjax.core.errors import UserError
 
@@ -17,12 +17,13 @@ _OUT_OF_MEMORY = (
 
 
 def run(main: Callable[[], int | None]) -> NoReturn:
+    """Runs a command's `main` and exits. A user's mistake is reported without a traceback."""
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     log = logging.getLogger("unitjax")
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
     log.propagate = False
-    _hide_echoes()
+    _hide_repeated_errors()
     # Looking for cycles among JAX's modules, while they load and again at exit, costs a command about a second.
     gc.set_threshold(200_000)
     try:
@@ -40,15 +41,15 @@ def run(main: Callable[[], int | None]) -> NoReturn:
 
 
 def _is_out_of_memory(error: Exception) -> bool:
-    """NumPy, XLA on an accelerator and XLA on a CPU each say it in their own way."""
+    """Recognises the different errors of NumPy, of XLA on an accelerator and of XLA on a CPU."""
     signs = ("resource_exhausted", "out of memory", "bad_alloc")
     return isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in signs)
 
 
-def _hide_echoes() -> None:
-    """Orbax raises a failed save or read in our thread. Its threads, and the reads that it abandons, report it too."""
+def _hide_repeated_errors() -> None:
+    """Silences Orbax's threads and abandoned reads, which repeat an error that it also raises in our thread."""
 
-    def report(unraisable: Any) -> None:
+    def report(unraisable: "sys.UnraisableHookArgs") -> None:
         if str(unraisable.exc_value) != "Event loop is closed":
             sys.__unraisablehook__(unraisable)
 

@@ -30,7 +30,7 @@ _DECODER_DEFAULTS = {
 
 
 def gather_assets(multitask: Multitask | None, known: Mapping[str, str]) -> Assets:
-    """The tasks, and the target's dictionary with theirs. Those that are `known` are not read again."""
+    """Collects the tasks' settings and all dictionaries. The `known` dictionaries are not read again."""
     assets: Assets = {"dictionaries": {"target": known["target"]}, "tasks": {}}
     for name, task in multitask.tasks.items() if multitask else ():
         assert multitask
@@ -54,7 +54,7 @@ def _dictionary_file(multitask: Multitask, name: str) -> Path:
 
 
 def of_fairseq(checkpoint: FairseqCheckpoint, data: Path | None) -> Multitask | None:
-    """Released checkpoints seldom come with their tasks' files, which generation does not need."""
+    """Reads a fairseq model's auxiliary tasks. Their files are seldom released, and without them they are dropped."""
     if not (name := checkpoint.settings.get("multitask_config_yaml")):
         return None
     try:
@@ -70,6 +70,8 @@ def of_fairseq(checkpoint: FairseqCheckpoint, data: Path | None) -> Multitask | 
 
 
 class Tasks:
+    """The auxiliary tasks that a model was trained with, rebuilt from its assets."""
+
     def __init__(self, assets: Assets, model: TransformerConfig):
         self._stored, dictionaries = dict(sorted(assets["tasks"].items())), parse_dictionaries(assets)
         self.tasks = {name: AuxiliaryTask.model_validate(each["settings"]) for name, each in self._stored.items()}
@@ -85,9 +87,10 @@ class Tasks:
         *,
         training: bool,
     ) -> dict[str, Lines]:
-        """Matched by id. Outside training, a task that has no manifest for the split is not scored.
+        """Reads each task's targets, matched to the rows of `tables` by id.
 
-        `frames` has the lengths of the encoder's and of the decoder's states.
+        Outside training, a task that has no manifest for the split is not scored. `frames` has the lengths of the
+        encoder's and of the decoder's states.
         """
         path = data.root() / (data.multitask_config_yaml or "")
         if not self.tasks or not (training or path.is_file()):

@@ -1,4 +1,4 @@
-"""What every task is: its data, its network and its objective."""
+"""The base class of tasks. A task defines its data, its network and its objective."""
 
 import abc
 import functools
@@ -6,10 +6,11 @@ import inspect
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import optax
 from flax import nnx
+from jax import Array
 
 from unitjax.backend.plain import Backend
 from unitjax.core.errors import UserError
@@ -22,7 +23,7 @@ from unitjax.interop.fairseq import FairseqCheckpoint, Languages
 from unitjax.models.layers.dropout import DropoutRng
 from unitjax.models.losses import Inputs, Metrics, Stats
 from unitjax.models.parameters import AbstractModel, Params
-from unitjax.tasks.config import TaskConfig
+from unitjax.tasks.config import Data, TaskConfig
 from unitjax.training.checkpoints import Checkpoint
 from unitjax.training.optimizer import adam
 from unitjax.training.run import Run, as_json
@@ -31,28 +32,30 @@ log = logging.getLogger(__name__)
 
 Assets = dict[str, Any]  # plain JSON: all that a model needs besides its config and weights
 Dictionaries = Mapping[str, Dictionary]
+Step = Array | None  # the number of updates so far, or None in validation
+C = TypeVar("C", bound=TaskConfig)
 
 
 class Training(NamedTuple):
-    """A task with the data of a run."""
+    """A task together with the training and validation data of a run."""
 
     task: "Task"
-    sources: Sequence[Source]  # used an epoch each
+    sources: Sequence[Source]  # training goes through them in turn, one for each epoch
     validation: Source | None
     example: str  # a small file to try `generate` on
 
 
-class Task(abc.ABC):
-    """A config and its assets, made into a network and an objective.
+class Task(abc.ABC, Generic[C]):
+    """Builds the network, the objective and the data sources from a config and its assets.
 
     The objective is sums and counts for each row, so that a gradient does not depend on how an update is split.
     """
 
-    Config: ClassVar[type[TaskConfig]]
-    writes_units: ClassVar[bool] = False  # then it learns their identity from the data folder
+    Config: ClassVar[type[C]]
+    writes_units: ClassVar[bool] = False  # if so, checkpoints record which encoder made the data folder's units
     pass_scale = 1  # see `loop.Job`
 
-    def __init__(self, config: Any, assets: Assets, backend: Backend):
+    def __init__(self, config: C, assets: Assets, backend: Backend):
         self.config, self.assets, self.backend = config, assets, backend
         self.dictionaries = parse_dictionaries(assets)
 
@@ -60,14 +63,14 @@ class Task(abc.ABC):
 
     @abc.abstractmethod
     def build(self, rngs: nnx.Rngs) -> nnx.Module:
-        """A new network."""
+        """Creates the network with random weights."""
 
     @functools.cached_property
     def abstract_model(self) -> AbstractModel:
         return AbstractModel(self.build)
 
     def bind(self, params: Params) -> Any:
-        """The network with these parameters."""
+        """Returns the network that `build` makes, holding these parameters."""
         return self.abstract_model.bind(params)
 
     @abc.abstractmethod
@@ -79,7 +82,7 @@ class Task(abc.ABC):
         """For each row, the sums of its losses and metrics. There is an `rng` only in training."""
 
     @abc.abstractmethod
-    def loss(self, sums: Stats, counts: Stats, step: Any = None) -> Any:
+    def loss(self, sums: Stats, counts: Stats, step: Step = None) -> Array:
         """The loss from totals over rows, after `step` updates or else in validation. It must be linear in the sums."""
 
     @abc.abstractmethod
@@ -87,11 +90,11 @@ class Task(abc.ABC):
         """The numbers to log, from totals over rows. "frames" must be among them, as the amount of work."""
 
     def optimizer(self, schedule: optax.Schedule) -> optax.GradientTransformation:
-        """What turns clipped gradients into updates. `schedule` gives the config's learning rate at each step."""
+        """The optimizer, which is given clipped gradients. `schedule` gives the config's learning rate at each step."""
         return adam(self.config.optimizer, schedule)
 
     def ensemble_traits(self) -> dict[str, object]:
-        """What the members of an ensemble must agree in, by the name that a message gives it."""
+        """The properties that all members of an ensemble must share, keyed by their names in error messages."""
         raise UserError(
             f"{self.config.task} models make no ensemble. convert --average merges the checkpoints of a run."
         )
@@ -103,10 +106,10 @@ class Task(abc.ABC):
     # The data.
 
     @abc.abstractmethod
-    def source(self, data: Any, split: str, *, training: bool) -> Source:
+    def source(self, data: Data, split: str, *, training: bool) -> Source:
         """The examples of a split and their batch plan. `data` is the config's group, perhaps for another folder."""
 
-    def has_split(self, data: Any, split: str) -> bool:
+    def has_split(self, data: Data, split: str) -> bool:
         return True
 
     def example_input(self, split: str) -> str:
@@ -114,17 +117,17 @@ class Task(abc.ABC):
         return ""
 
     @classmethod
-    def gather_assets(cls, config: Any, inherited: Assets | None) -> Assets:
+    def gather_assets(cls, config: C, inherited: Assets | None) -> Assets:
         """Reads the assets from the data folder, but keeps the symbols `inherited` from a run or its parent."""
         return inherited or {}
 
     @classmethod
-    def inherit(cls, config: Any, parent: Assets) -> Assets:
-        """What a new run keeps of the assets of the model that it fine-tunes."""
+    def inherit(cls, config: C, parent: Assets) -> Assets:
+        """Returns the assets that a new run keeps from the model that it fine-tunes."""
         return parent
 
     @classmethod
-    def for_training(cls, config: Any, backend: Backend, run: Run, parent: Checkpoint | None) -> Training:
+    def for_training(cls, config: C, backend: Backend, run: Run, parent: Checkpoint | None) -> Training:
         """Reads the data, in the symbols of the run's checkpoint or else of the parent."""
         data, earlier = config.data, run.saved["assets"] if run.saved else None
         if data.path is None:
@@ -154,6 +157,7 @@ class Task(abc.ABC):
 
     @classmethod
     def restore(cls, checkpoint: Checkpoint, backend: Backend) -> Self:
+        """Rebuilds the task of a checkpoint, and checks that the weights fit its network."""
         task = cls(cls.Config(**checkpoint.manifest["config"]), checkpoint.manifest["assets"], backend)
         task.abstract_model.check(checkpoint.params, checkpoint.origin)
         return task
@@ -162,7 +166,7 @@ class Task(abc.ABC):
         """Changes in place those weights of the parent that this model needs in another form."""
 
     @classmethod
-    def dictionary_folder(cls, data: Any) -> PathLike | None:
+    def dictionary_folder(cls, data: Data) -> PathLike | None:
         return data.path
 
     @classmethod
@@ -172,10 +176,12 @@ class Task(abc.ABC):
 
     @classmethod
     def from_fairseq(cls, checkpoint: FairseqCheckpoint, data: Path | None) -> Checkpoint:
+        """Converts a fairseq checkpoint, whose dictionaries are beside it or in `data`."""
         raise UserError(f"fairseq has no {cls.Config.task} models.")
 
     @classmethod
-    def converted(cls, checkpoint: FairseqCheckpoint, settings: Mapping[str, Any]) -> Any:
+    def converted(cls, checkpoint: FairseqCheckpoint, settings: Mapping[str, Any]) -> C:
+        """The config made of the settings that were read from a fairseq checkpoint."""
         try:
             return cls.Config(**settings)
         except UserError as error:
@@ -197,7 +203,7 @@ class Task(abc.ABC):
         return stored
 
 
-def manifest(config: Any, assets: Assets) -> dict[str, Any]:
+def manifest(config: TaskConfig, assets: Assets) -> dict[str, Any]:
     return {"task": config.task, "config": as_json(config), "assets": assets}
 
 

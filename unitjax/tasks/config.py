@@ -1,4 +1,4 @@
-"""What every task's config has. Like all configs and flags it imports no JAX, so that --help is answered at once."""
+"""The base classes of the tasks' configs. Configs and flags import no JAX, so that --help is answered at once."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -7,6 +7,8 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 
 from unitjax.core.options import options
 from unitjax.training.config import OptimizerConfig, TrainConfig
+
+Data = Any  # the `data` group of a config, whose class each task chooses
 
 
 class Preparation(Protocol):
@@ -40,7 +42,7 @@ class TaskConfig:
     task: ClassVar[str]
     commands: ClassVar[Commands] = Commands()
 
-    data: Any
+    data: Data
     model: Any
     optimizer: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)
     train: TrainConfig = dataclasses.field(default_factory=TrainConfig)

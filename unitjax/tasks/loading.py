@@ -1,11 +1,11 @@
-"""From a path to a trained model of any task, and to a checkpoint for sharing."""
+"""Loads the trained models of any task, and exports checkpoints for sharing."""
 
 import dataclasses
 import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 from unitjax.backend import runtime
 from unitjax.backend.plain import Backend
@@ -20,6 +20,9 @@ from unitjax.tasks.trained_model import TrainedModel
 from unitjax.training import checkpoints
 from unitjax.training.checkpoints import Checkpoint
 from unitjax.training.run import as_json
+
+if TYPE_CHECKING:
+    from unitjax.tasks.any_model import AnyModel
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +49,7 @@ def load(
     target_lang: str | None = None,
     precision: Precision = "auto",
     attention_kernel: Kernel = "auto",
-) -> Any:
+) -> "AnyModel":
     """Loads a run's best checkpoint, one checkpoint or a fairseq `.pt` file, or a list of them as an ensemble.
 
     `data` is the folder of a `.pt` file's dictionaries and YAML files, if they are not beside it. `source_lang` and
@@ -55,7 +58,7 @@ def load(
     paths = [checkpoint] if isinstance(checkpoint, str | os.PathLike) else list(checkpoint)
     model = load_model(paths, data, (source_lang, target_lang), precision, attention_kernel)
     _refuse_languages(model.config.task, (source_lang, target_lang))
-    return model
+    return cast("AnyModel", model)
 
 
 def load_model(

@@ -2,10 +2,11 @@
 
 import abc
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from flax import nnx
+from jax import Array
 
 from unitjax.backend.plain import Backend
 from unitjax.data.batching.examples import Selection
@@ -20,36 +21,42 @@ from unitjax.models.layers.dropout import DropoutRng
 from unitjax.models.losses import Inputs, Metrics, Stats
 from unitjax.models.parameters import Params
 from unitjax.models.sequence_loss import SequenceLoss
-from unitjax.tasks.base import Assets, Task
+from unitjax.tasks.base import Assets, Step, Task
+from unitjax.tasks.config import Data
+from unitjax.tasks.sequence_config import SequenceConfig
+
+C = TypeVar("C", bound=SequenceConfig)
 
 
-class SequenceTask(Task):
+class SequenceTask(Task[C]):
     """A task whose network is an encoder-decoder."""
 
     per_step = subsampling = 1
     max_len_a = 2.0
     writes_unknown = True
-    blank_size = 0  # of a source that holds nothing
+    blank_size = 0  # the length of an empty source
     auxiliary: Mapping[str, AuxiliaryTask] = {}
 
     subwords: str | None = None  # the kind that `decode` joins
 
-    def __init__(self, config: Any, assets: Assets, backend: Backend):
+    def __init__(self, config: C, assets: Assets, backend: Backend):
         super().__init__(config, assets, backend)
         self.prepare()
         self.criterion = SequenceLoss(config.loss, self.auxiliary)
 
     def prepare(self) -> None:
-        """Reads the assets."""
+        """Sets up what depends on the assets, before the loss is made."""
 
     @abc.abstractmethod
     def build(self, rngs: nnx.Rngs) -> EncoderDecoder: ...
 
     @abc.abstractmethod
-    def open(self, data: Any, split: str, *, training: bool) -> SequenceSplit: ...
+    def open(self, data: Data, split: str, *, training: bool) -> SequenceSplit:
+        """Opens a split's sources and targets."""
 
     @abc.abstractmethod
-    def score(self, outputs: Sequence[str], references: Sequence[str], tokenizer: str | None) -> dict[str, Any]: ...
+    def score(self, outputs: Sequence[str], references: Sequence[str], tokenizer: str | None) -> Metrics:
+        """Scores decoded outputs against their references. `tokenizer` is sacreBLEU's."""
 
     def encode(self, text: str) -> np.ndarray:
         return self.dictionaries["target"].encode(text.split())
@@ -61,7 +68,7 @@ class SequenceTask(Task):
         """The ids, such as a language tag, that every output of this source begins with."""
         return []
 
-    def sums(self, params: Params, batch: Any, rng: DropoutRng | None) -> Stats:
+    def sums(self, params: Params, batch: Inputs, rng: DropoutRng | None) -> Stats:
         logits, auxiliary = self.bind(params)(batch, rng)
         return self.criterion.sums(logits, auxiliary, batch, training=rng is not None)
 
@@ -86,13 +93,14 @@ class SequenceTask(Task):
     def counts(self, batch: Inputs) -> Stats:
         return self.criterion.counts(batch)
 
-    def loss(self, sums: Stats, counts: Stats, step: Any = None) -> Any:
+    def loss(self, sums: Stats, counts: Stats, step: Step = None) -> Array:
         return self.criterion.objective(sums, counts, step)
 
     def metrics(self, sums: Stats, counts: Stats) -> Metrics:
         return self.criterion.metrics(sums, counts)
 
     def select(self, split: SequenceSplit, *, skip: bool) -> Selection:
+        """The examples that fit the model. The others are skipped with `skip`, and otherwise refused."""
         model, steps = self.config.model, -(-split.targets.sizes // self.per_step)
         faults = {
             "the source is empty or unreadable": split.sources.sizes < 1,
@@ -104,7 +112,7 @@ class SequenceTask(Task):
         }
         return Selection(split.lengths, faults, split.sources.place, skip=skip)
 
-    def source(self, data: Any, split: str, *, training: bool) -> Source:
+    def source(self, data: Data, split: str, *, training: bool) -> Source:
         examples = self.open(data, split, training=training)
         selection = self.select(examples, skip=training or data.skip_invalid_size_inputs_valid_test)
         order = examples.order if training else Order(by=examples.lengths)

@@ -5,11 +5,7 @@ from typing import Literal
 
 from unitjax.core.errors import UserError
 from unitjax.core.files import read_lines
-from unitjax.core.options import (
-    Count,
-    Natural,
-    options,
-)
+from unitjax.core.options import Count, Natural, options
 from unitjax.decode.options import SearchOptions
 
 

@@ -3,32 +3,41 @@
 import abc
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Unpack, overload
 
 import numpy as np
 
 from unitjax.backend import runtime
 from unitjax.core.errors import UserError
 from unitjax.core.files import PathLike
+from unitjax.core.options import Subwords
 from unitjax.data.batching.pipeline import Source
 from unitjax.data.batching.plan import Order
 from unitjax.data.batching.sequences import SequenceExamples, Sources
 from unitjax.data.formats.dictionary import BOS, EOS, UNK
+from unitjax.data.formats.json_lines import Record
 from unitjax.data.formats.tokenizers import join_subwords
 from unitjax.decode.driver import Driver
 from unitjax.decode.options import SearchOptions
 from unitjax.decode.rules import Rules
 from unitjax.decode.sequences import Limits, Output, SequenceDecoder
 from unitjax.models.ensembles import SequenceEnsemble
+from unitjax.models.losses import Metrics
+from unitjax.tasks import keywords
 from unitjax.tasks.dictionary_check import warn_if_guessing
 from unitjax.tasks.sequence import SequenceTask
-from unitjax.tasks.sequence_flags import SequenceEvaluation
+from unitjax.tasks.sequence_config import SequenceConfig
+from unitjax.tasks.sequence_flags import SequenceEvaluation, SequenceGeneration
 from unitjax.tasks.trained_model import TrainedModel, as_list
 from unitjax.training.checkpoints import Checkpoint
+
+Input = PathLike | np.ndarray | Record  # a sentence, or speech in a form that `SpeechModel` takes
 
 
 @dataclasses.dataclass(frozen=True)
 class Hypothesis:
+    """One decoded output and its scores."""
+
     text: str
     score: float | None  # samples have none
     token_scores: list[float] = dataclasses.field(repr=False)
@@ -36,9 +45,13 @@ class Hypothesis:
 
 
 class SequenceModel(TrainedModel, abc.ABC):
-    """Turns sources into text or units. The options of its methods are those of `SearchOptions`."""
+    """Turns sources into text or units. The options of its methods are those of `SearchOptions`.
+
+    `target_lang` chooses the output's language, in a speech model with language tags.
+    """
 
     task: SequenceTask
+    config: SequenceConfig
 
     def __init__(self, tasks: Sequence[SequenceTask], checkpoints: Sequence[Checkpoint]):
         super().__init__(tasks, checkpoints)
@@ -59,27 +72,74 @@ class SequenceModel(TrainedModel, abc.ABC):
             driver, Limits(model.max_target_positions, task.subsampling, task.max_len_a, slots)
         )
 
-    def generate(self, inputs: Sequence[Any], prefixes: Sequence[str] | None = None, **options: Any) -> list[str]:
-        """The best output for each input, which begins with its prefix if there are any."""
-        sources, settings = self._sources(inputs, options), SearchOptions(**options)
+    @keywords.with_defaults_of(SearchOptions)
+    def generate(
+        self,
+        inputs: Sequence[Input],
+        prefixes: Sequence[str] | None = None,
+        *,
+        target_lang: str | None = None,
+        **options: Unpack[keywords.SequenceGenerate],
+    ) -> list[str]:
+        """Returns the best output for each input, which begins with its prefix if there are any."""
+        sources, settings = self._sources(inputs, target_lang), SearchOptions(**options)
         if settings.samples:
             raise UserError("generate gives one output for each input. For several, use sample.")
         return [best.text for best, *_ in self._run(sources, settings, prefixes)]
 
+    @keywords.with_defaults_of(SearchOptions)
     def beam_search(
-        self, inputs: Sequence[Any], beam: int = 5, prefixes: Sequence[str] | None = None, **options: Any
+        self,
+        inputs: Sequence[Input],
+        beam: int = 5,
+        prefixes: Sequence[str] | None = None,
+        *,
+        target_lang: str | None = None,
+        **options: Unpack[keywords.SequenceSearch],
     ) -> list[list[Hypothesis]]:
-        """For each input, up to `beam` hypotheses, best first."""
-        return self._run(self._sources(inputs, options), SearchOptions(beam=beam, **options), prefixes)
+        """Returns up to `beam` hypotheses for each input, best first."""
+        return self._run(self._sources(inputs, target_lang), SearchOptions(beam=beam, **options), prefixes)
 
-    def sample(self, inputs: Sequence[Any], prefixes: Sequence[str] | None = None, **options: Any) -> list[Any]:
-        """For each input a string or, with `samples=N`, a list of N."""
-        options["sampling"] = True
-        sources, settings = self._sources(inputs, options), SearchOptions(**options)
-        results = self._run(sources, settings, prefixes)
-        return [[each.text for each in drawn] if settings.samples else drawn[0].text for drawn in results]
+    @overload
+    def sample(
+        self,
+        inputs: Sequence[Input],
+        prefixes: Sequence[str] | None = None,
+        *,
+        samples: None = None,
+        target_lang: str | None = None,
+        **options: Unpack[keywords.SequenceSample],
+    ) -> list[str]: ...
+    @overload
+    def sample(
+        self,
+        inputs: Sequence[Input],
+        prefixes: Sequence[str] | None = None,
+        *,
+        samples: int,
+        target_lang: str | None = None,
+        **options: Unpack[keywords.SequenceSample],
+    ) -> list[list[str]]: ...
+    @keywords.with_defaults_of(SearchOptions)
+    def sample(
+        self,
+        inputs: Sequence[Input],
+        prefixes: Sequence[str] | None = None,
+        *,
+        samples: int | None = None,
+        target_lang: str | None = None,
+        **options: Unpack[keywords.SequenceSample],
+    ) -> list[str] | list[list[str]]:
+        """Samples a string for each input or, with `samples=N`, a list of N."""
+        settings = SearchOptions(samples=samples, **keywords.SequenceGenerate({**options, "sampling": True}))
+        results = self._run(self._sources(inputs, target_lang), settings, prefixes)
+        texts = [[each.text for each in drawn] for drawn in results]
+        return texts if samples else [only for (only,) in texts]
 
-    def evaluate(self, data: PathLike | None = None, split: str = "valid", **options: Any) -> dict[str, Any]:
+    @keywords.with_defaults_of(SequenceEvaluation)
+    def evaluate(
+        self, data: PathLike | None = None, split: str = "valid", **options: Unpack[keywords.SequenceEvaluate]
+    ) -> Metrics:
         """The loss and the decoded outputs' scores on a split, by default of the data that was trained on."""
         settings = SequenceEvaluation(**options)
         config = self._data(data, max_tokens=settings.max_tokens)
@@ -103,10 +163,10 @@ class SequenceModel(TrainedModel, abc.ABC):
         return metrics | scores | {"examples": len(kept), "skipped": len(selection.kept) - len(kept)}
 
     @abc.abstractmethod
-    def _sources(self, inputs: Sequence[Any], options: dict[str, Any]) -> Sources:
-        """From what a user passes in Python. It takes the options that concern it out of `options`."""
+    def _sources(self, inputs: Sequence[Input], target_lang: str | None) -> Sources:
+        """Converts the inputs that a user passes in Python."""
 
-    def _joining(self, options: SearchOptions) -> Any:
+    def _joining(self, options: SearchOptions) -> Subwords | None:
         """How subwords are still to be joined, after what the task does itself."""
         if options.post_process and not self.task.writes_unknown:
             raise UserError("post_process has no effect: this model writes units.")
@@ -167,8 +227,8 @@ class SequenceModel(TrainedModel, abc.ABC):
         return list(map(hypotheses, openings, results))
 
 
-def numbered(hypotheses: Sequence[Hypothesis], options: Any, key: str) -> Iterator[dict[str, Any]]:
-    """The fields of an input's output lines."""
+def numbered(hypotheses: Sequence[Hypothesis], options: SequenceGeneration, key: str) -> Iterator[dict[str, object]]:
+    """The fields of each line that `generate` writes for an input: its samples, its n best, or its best output."""
     if options.samples:
         return ({"sample": number, key: each.text} for number, each in enumerate(hypotheses))
     if options.nbest:

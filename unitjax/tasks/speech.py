@@ -1,10 +1,10 @@
-"""What speech to text and speech to units share."""
+"""The base class of speech to text and speech to units."""
 
 import abc
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar, TypeVar
 
 import numpy as np
 from flax import nnx
@@ -28,8 +28,10 @@ from unitjax.models.encoder_decoder import EncoderDecoder, SpeechEncoder, TokenD
 from unitjax.models.layers.speaker import Speakers
 from unitjax.tasks import auxiliary
 from unitjax.tasks.base import Assets, dictionary_assets, manifest, parse_dictionaries
+from unitjax.tasks.config import Data
 from unitjax.tasks.new_symbols import lacking, reindexed
 from unitjax.tasks.sequence import SequenceTask
+from unitjax.tasks.sequence_config import SpeechTaskConfig
 from unitjax.training.checkpoints import Checkpoint
 
 log = logging.getLogger(__name__)
@@ -40,8 +42,10 @@ _SYMBOL_TABLES = ("embedding", "output_table", "weight", "bias")  # of a decoder
 _INPUT_KEYS = ("sample_rate", "use_sample_rate", "input_feat_per_channel", "input_channels")
 _OWN_RATE = "own_rate"  # the asset of a fairseq model whose rate nothing states, and of those fine-tuned from it
 
+C = TypeVar("C", bound=SpeechTaskConfig)
 
-class SpeechTask(SequenceTask):
+
+class SpeechTask(SequenceTask[C]):
     """A task whose sources are speech, described by fairseq's manifests and YAML file."""
 
     Settings: ClassVar[type[SpeechConfig]]
@@ -50,12 +54,12 @@ class SpeechTask(SequenceTask):
     max_len_a = 1.0
 
     @classmethod
-    def target_dictionary(cls, data: Any, settings: SpeechConfig, folder: Path) -> Dictionary:
+    def target_dictionary(cls, data: Data, settings: SpeechConfig, folder: Path) -> Dictionary:
         return speech.named_dictionary(folder, settings.vocab_filename, cls.Config.task)
 
     @classmethod
-    def inherit(cls, config: Any, parent: Assets) -> Assets:
-        """A parent's dictionary is kept unless the data comes with symbols that it lacks, as a new tokenizer does."""
+    def inherit(cls, config: C, parent: Assets) -> Assets:
+        """Keeps each dictionary of the parent, unless the data has symbols that it lacks, as with a new tokenizer."""
         data, theirs = config.data, parse_dictionaries(parent)
         path = data.root() / data.config_yaml
         settings = cls.Settings.load(path)
@@ -80,7 +84,7 @@ class SpeechTask(SequenceTask):
         return parent | {"dictionaries": kept}
 
     def adapt(self, parent: Checkpoint) -> None:
-        """Gives the tables that have a row for each symbol the order of this model's dictionaries."""
+        """Reorders the parent's embeddings and output layers to follow this model's dictionaries."""
         theirs = parse_dictionaries(parent.manifest["assets"])
         owners = {"target": "decoder"} | {f"auxiliary.{x}": f"auxiliary.{n}" for n, x in enumerate(self.auxiliary)}
         for name, owner in owners.items():
@@ -90,7 +94,7 @@ class SpeechTask(SequenceTask):
                 parent.params.update(reindexed(parent.params, tables, theirs[name], self.dictionaries[name], seed))
 
     @classmethod
-    def gather_assets(cls, config: Any, inherited: Assets | None) -> Assets:
+    def gather_assets(cls, config: C, inherited: Assets | None) -> Assets:
         data, earlier = config.data, inherited or {"dictionaries": {}, "settings": {}}
         path = data.root() / data.config_yaml
         stated, known = cls.Settings.load(path), dict(earlier["dictionaries"])
@@ -142,8 +146,8 @@ class SpeechTask(SequenceTask):
         self.frontend = Frontend(settings, assets["statistics"], own_rate=_OWN_RATE in assets)
         self.tokenizer = Tokenizer(settings.pre_tokenizer, settings.bpe_tokenizer, assets["sentencepiece"])
         self.subwords = self.tokenizer.subwords
-        self.others = auxiliary.Tasks(assets, model)
-        self.auxiliary, self.subsampling = self.others.tasks, model.subsampling
+        self.auxiliary_tasks = auxiliary.Tasks(assets, model)
+        self.auxiliary, self.subsampling = self.auxiliary_tasks.tasks, model.subsampling
         self.pass_scale, self.per_step = model.subsampling, getattr(model, "n_frames_per_step", 1)
         self.tagged = settings.tag_styles
         if len(self.tagged) > 1:
@@ -164,7 +168,7 @@ class SpeechTask(SequenceTask):
         model, vocabulary = self.config.model, len(self.dictionaries["target"])
         encoder = SpeechEncoder(model, self.frontend.width, self._speakers, self.backend, rngs)
         decoder = TokenDecoder(model, vocabulary, model.encoder_embed_dim, self.backend, rngs, self.per_step)
-        return EncoderDecoder(encoder, decoder, self.others.heads, rngs)
+        return EncoderDecoder(encoder, decoder, self.auxiliary_tasks.heads, rngs)
 
     def has_split(self, data: speech.DataConfig, split: str) -> bool:
         return data.has(split)
@@ -186,7 +190,7 @@ class SpeechTask(SequenceTask):
             mix_rows=self.settings.shuffle,
             repeats=sources.repeats(self.settings.sampling_alpha),
         )
-        others = self.others.targets(data, tables, frames, sources.place, training=training)
+        others = self.auxiliary_tasks.targets(data, tables, frames, sources.place, training=training)
         return SequenceSplit(sources, targets, lambda: texts, sources.sizes, order, others)
 
     def utterances(self, tables: Sequence[Manifest], *, training: bool = False) -> speech.Utterances:
@@ -234,7 +238,7 @@ class SpeechTask(SequenceTask):
         )
 
     def _target(self, ids: np.ndarray, sources: speech.Utterances, index: int) -> np.ndarray:
-        """Units that do not fill the last step are dropped, as in fairseq."""
+        """The whole target of an example. Units that do not fill the last step are dropped, as in fairseq."""
         end = sources.extras["end"][index] if "end" in sources.extras else EOS
         return np.concatenate([self.opening(sources, index), ids[: len(ids) - len(ids) % self.per_step], [end]])
 

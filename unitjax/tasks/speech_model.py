@@ -3,22 +3,26 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from unitjax.core.errors import UserError
 from unitjax.core.files import json_line
 from unitjax.data import speech
 from unitjax.data.formats.manifest import Manifest
+from unitjax.tasks.sequence_config import SpeechTaskConfig
 from unitjax.tasks.sequence_flags import SpeechGeneration
-from unitjax.tasks.sequence_model import SequenceModel, numbered
+from unitjax.tasks.sequence_model import Input, SequenceModel, numbered
 from unitjax.tasks.speech import SpeechTask
 from unitjax.tasks.trained_model import as_list
 
 
 class SpeechModel(SequenceModel):
-    """An input is a path, features [frame, feature], a waveform, or a dict of "audio" and other manifest columns."""
+    """Turns speech into text or units.
+
+    An input is a path, features [frame, feature], a waveform, or a dict of "audio" and other manifest columns.
+    """
 
     task: SpeechTask
+    config: SpeechTaskConfig
 
     def output_lines(self, path: Path, options: SpeechGeneration) -> Iterator[str]:
         single = path.suffix.lower() not in (".tsv", ".txt", ".csv", "")
@@ -29,8 +33,8 @@ class SpeechModel(SequenceModel):
             for fields in numbered(hypotheses, options, self.task.output_key):
                 yield json_line({"id": name} | fields | identity)
 
-    def _sources(self, inputs: Sequence[Any], options: dict[str, Any]) -> speech.Utterances:
-        return self._in_language(Manifest.of(as_list(inputs), "audio"), options.pop("target_lang", None))
+    def _sources(self, inputs: Sequence[Input], target_lang: str | None) -> speech.Utterances:
+        return self._in_language(Manifest.of(as_list(inputs), "audio"), target_lang)
 
     def _in_language(self, table: Manifest, language: str | None) -> speech.Utterances:
         if language and not self.task.tagged:

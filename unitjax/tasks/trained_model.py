@@ -1,4 +1,4 @@
-"""What every model that users hold has: its weights on the devices, and its scores on a split."""
+"""The base class of loaded models, which keeps the weights on the devices and evaluates them on a split."""
 
 import dataclasses
 import os
@@ -15,6 +15,7 @@ from unitjax.data.formats.units import Units
 from unitjax.models.losses import Inputs, Metrics, Stats
 from unitjax.models.parameters import Params
 from unitjax.tasks.base import Task
+from unitjax.tasks.config import Data, TaskConfig
 from unitjax.training.checkpoints import Checkpoint
 from unitjax.training.step import Evaluator
 
@@ -26,6 +27,9 @@ class TrainedModel:
 
     `task`, `config`, `params` and `network` are those of the first member.
     """
+
+    task: Task
+    config: TaskConfig
 
     def __init__(self, tasks: Sequence[Task], checkpoints: Sequence[Checkpoint]):
         members = list(zip(tasks, checkpoints, strict=True))
@@ -57,7 +61,7 @@ class TrainedModel:
         raise UserError(f"The {self.config.task} task has no generate: its model class must define output_lines.")
 
     def _networks(self, params: Sequence[Params]) -> list[Any]:
-        """The members, inside a compiled program."""
+        """Binds each member's network to its parameters, inside a compiled program."""
         return [task.bind(own) for task, own in zip(self._tasks, params, strict=True)]
 
     def _sums(self, params: Sequence[Params], batch: Inputs, rng: None) -> Stats:
@@ -65,8 +69,8 @@ class TrainedModel:
             return self.task.sums(params[0], batch, None)
         return self.task.ensemble_sums(self._networks(params), batch)
 
-    def _data(self, folder: PathLike | None, **changes: object) -> Any:
-        """The options of the data that was trained on, or the same for another folder."""
+    def _data(self, folder: PathLike | None, **changes: object) -> Data:
+        """The data options of training with these changes, and pointed at `folder` if one is given."""
         if folder:
             elsewhere = {"dataset_impl": "auto"} if hasattr(self.config.data, "dataset_impl") else {}
             changes = elsewhere | changes | {"path": os.fspath(folder)}

@@ -1,4 +1,4 @@
-"""Training any task: from a config and a workdir to the trainer's job."""
+"""Trains any task: reads its data and earlier weights, and hands them to the training loop."""
 
 from unitjax.backend import runtime
 from unitjax.core.errors import UserError
@@ -22,7 +22,7 @@ MAY_CHANGE = (
 
 
 def fit(config: TaskConfig, workdir: PathLike) -> loop.Outcome:
-    """Trains in `workdir`, going on from its latest checkpoint if it has one."""
+    """Trains in `workdir`, resuming from its latest checkpoint if it has one."""
     kind = _task_of(config)
     runtime.use_compile_cache()
     backend = runtime.choose_backend(config.train.precision, config.train.attention_kernel)
@@ -76,7 +76,7 @@ def _read_parent(kind: type[Task], config: TaskConfig, run: Run) -> Checkpoint |
 
 
 def _task_of(config: TaskConfig) -> type[Task]:
-    """Refuses a config whose checkpoints the task of that name could not read again."""
+    """Finds the config's task. It refuses a config whose checkpoints that task could not read again."""
     kind = registry.find(config.task).task
     try:
         kind.Config(**as_json(config))

@@ -1,21 +1,27 @@
 """A live conversation with a dialogue model, as `model.stream()` returns it."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+
+import numpy as np
 
 from unitjax.core.errors import UserError, suggestion
 from unitjax.data.formats.dictionary import SPECIALS, UNK
+from unitjax.data.formats.json_lines import Record
 from unitjax.data.formats.units import RECORD_KEY
 from unitjax.data.records import RecordTokenizer, UnitRecord, channel_symbols, units_of
 from unitjax.decode.stream import Stream
 
 
 class Duplex:
+    """A full-duplex conversation: the caller gives some channels chunk by chunk, and the model fills the rest."""
+
     def __init__(self, stream: Stream, tokenizer: RecordTokenizer, channels: Sequence[str]):
         self._stream, self._tokenizer, self._channels = stream, tokenizer, channels
         self.frames = 0  # so far
 
-    def step(self, given: Any = None, *, frames: int | None = None) -> UnitRecord:
+    def step(
+        self, given: Record | str | int | Sequence[int | str] | np.ndarray | None = None, *, frames: int | None = None
+    ) -> UnitRecord:
         """Takes the next frames of any channels, and returns those frames of all of them.
 
         `given` is a dict by channel, or the first channel's unit or units. The model fills the other channels,

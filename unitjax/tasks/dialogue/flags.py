@@ -17,9 +17,7 @@ from unitjax.core.options import (
     options,
     refuse_set,
 )
-from unitjax.data.preparation.options import (
-    DialoguePreparation,
-)
+from unitjax.data.preparation.options import DialoguePreparation
 from unitjax.decode.options import ContinuationOptions, Temperature
 from unitjax.tasks.config import Commands
 

@@ -2,37 +2,44 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
+from jaxtyping import Float
 
 from unitjax.core.errors import UserError
+from unitjax.data.formats.json_lines import Record
 from unitjax.data.records import channel_symbols
 
 if TYPE_CHECKING:
     from unitjax.tasks.dialogue.model import DialogueModel
 
 SIDES = ("good", "bad")
+Utterance = Record | str | Sequence[int | str] | np.ndarray
 
 
 @dataclasses.dataclass(frozen=True)
 class Preferences:
-    """A tie counts as half right."""
+    """How often a model gives the good utterance of a pair the higher score. A tie counts as half right."""
 
     accuracy: float
     """By the mean log-probability of the scored units."""
     accuracy_by_total: float
     """By their sum."""
-    means: np.ndarray = dataclasses.field(repr=False)
-    """[pair, 2]: the good one, then the bad."""
-    totals: np.ndarray = dataclasses.field(repr=False)
+    means: Float[np.ndarray, "pair 2"] = dataclasses.field(repr=False)
+    """The good utterance's score, then the bad one's."""
+    totals: Float[np.ndarray, "pair 2"] = dataclasses.field(repr=False)
 
 
 def score_pairs(
-    model: "DialogueModel", pairs: Sequence[Any], silence: int | str | None = None, places: Sequence[str] = ()
+    model: "DialogueModel",
+    pairs: Sequence[Record | Sequence[Utterance]],
+    silence: int | str | None = None,
+    places: Sequence[str] = (),
 ) -> Preferences:
-    """A pair is (good, bad), or a dict with those keys. Each is a dialogue, or the units of the first channel.
+    """Scores minimal pairs, and reports how often the model prefers the good utterance.
 
+    A pair is (good, bad), or a dict with those keys. Each is a dialogue, or the units of the first channel.
     Other channels then hold the unit `silence`, by default the commonest silent one, and are not scored.
     A model that was trained only on edges is scored only on them: its other predictions mean nothing.
     """
@@ -43,12 +50,14 @@ def score_pairs(
         if not isinstance(sides, Mapping) or not sides.keys() >= set(SIDES):
             raise UserError(f"{place}: expected the two keys good and bad.")
         for side in SIDES:
-            whole = isinstance(sides[side], Mapping)
-            dialogue = sides[side] if whole else _alone(model, channel_symbols(sides, side, place), silence)
+            given = sides[side]
+            dialogue = (
+                given if isinstance(given, Mapping) else _alone(model, channel_symbols(sides, side, place), silence)
+            )
             if not (ids := model.tokenizer.encode(dialogue, f"{place}, {side}", allow_free=False)).size:
                 raise UserError(f"{place}: {side} has no units.")
             mask = (np.diff(ids, prepend=-1) != 0) | ("next" in model.config.loss.target_weights)
-            mask[len(mask) if whole else 1 :] = False
+            mask[len(mask) if dialogue is given else 1 :] = False
             dialogues.append(dialogue)
             scored.append(mask)
     if not dialogues:

@@ -3,21 +3,24 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, Unpack, cast, overload
 
 import numpy as np
+from jaxtyping import Array, Float, Int
 
 from unitjax.analysis.timeline import Conversation
 from unitjax.backend import runtime
 from unitjax.backend.sharding import AcrossRows
 from unitjax.core.errors import UserError
 from unitjax.core.files import PathLike, json_line
+from unitjax.core.options import Precision
 from unitjax.data.batching.collate import Window, padded_batches, windows
 from unitjax.data.batching.targets import run_targets
 from unitjax.data.channels import known_speakers
 from unitjax.data.corpus import Corpus
+from unitjax.data.dialogue import DataConfig
 from unitjax.data.formats.dictionary import BOS, EOS, PAD, SPECIALS, UNK
 from unitjax.data.formats.json_lines import Record, read_records
 from unitjax.data.formats.units import Units
@@ -28,9 +31,13 @@ from unitjax.decode.driver import Driver
 from unitjax.decode.options import ContinuationOptions, StreamOptions
 from unitjax.decode.rules import Rules
 from unitjax.models.ensembles import DialogueEnsemble
+from unitjax.models.layers.context import States
+from unitjax.models.losses import Inputs, Metrics, Stats
 from unitjax.models.parameters import Params
+from unitjax.tasks import keywords
+from unitjax.tasks.dialogue import Config
 from unitjax.tasks.dialogue.duplex import Duplex
-from unitjax.tasks.dialogue.flags import DialogueGeneration
+from unitjax.tasks.dialogue.flags import DialogueEvaluation, DialogueGeneration
 from unitjax.tasks.dialogue.task import Dialogue
 from unitjax.tasks.dictionary_check import warn_if_guessing
 from unitjax.tasks.trained_model import TrainedModel, as_list
@@ -39,13 +46,16 @@ from unitjax.training.step import add_up
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 Options = TypeVar("Options", bound=StreamOptions)
 
-_PASS_UNIT = 64
+_WIDTH_MULTIPLE = 64  # of the batches that are scored
 
 
 @dataclasses.dataclass(frozen=True)
 class Hypothesis:
+    """One result of beam search: the prompt with its continuation, and its score."""
+
     units: Conversation
     score: float
     frame_scores: dict[str, list[float]] = dataclasses.field(repr=False)
@@ -53,7 +63,7 @@ class Hypothesis:
 
 
 class _Prompt(NamedTuple):
-    ids: np.ndarray  # [channel, time]
+    ids: Int[np.ndarray, "channel time"]
     units: Units  # those of its continuations
 
 
@@ -61,6 +71,8 @@ class DialogueModel(TrainedModel):
     """Continues, scores and probes dialogues. A dialogue is a dict with a string of units for each channel."""
 
     task: Dialogue
+    config: Config
+    _tasks: Sequence[Dialogue]
 
     def __init__(self, tasks: Sequence[Dialogue], checkpoints: Sequence[Checkpoint]):
         # A member that predicts durations comes first, since the first one's loss is the ensemble's.
@@ -89,39 +101,54 @@ class DialogueModel(TrainedModel):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._origin!r}, channels={self.channels}, context={self.context})"
 
-    def sample(self, prompts: Sequence[Record], **options: Any) -> list[Any]:
-        """Each prompt with `frames` new frames: a dict of strings or, with `samples=N`, a list of N of them.
+    @overload
+    def sample(
+        self, prompts: Sequence[Record], *, samples: None = None, **options: Unpack[keywords.DialogueSample]
+    ) -> list[Conversation]: ...
+    @overload
+    def sample(
+        self, prompts: Sequence[Record], *, samples: int, **options: Unpack[keywords.DialogueSample]
+    ) -> list[list[Conversation]]: ...
+    @keywords.with_defaults_of(ContinuationOptions)
+    def sample(
+        self, prompts: Sequence[Record], *, samples: int | None = None, **options: Unpack[keywords.DialogueSample]
+    ) -> list[Conversation] | list[list[Conversation]]:
+        """Continues each prompt by `frames` frames, giving a dict of strings or, with `samples=N`, a list of N of them.
 
         What is known of the units is under the key "about_units". A `<unk>` in a prompt is a frame to fill.
         The options are those of `ContinuationOptions`.
         """
-        settings = ContinuationOptions(**options)
+        settings = ContinuationOptions(samples=samples, **options)
         if settings.beam:
             raise UserError("beam applies only to beam_search. For several samples of a prompt, use samples.")
         results = self._sample(self._prompts(_numbered(prompts)), settings)
         return results if settings.samples else [only for (only,) in results]
 
-    def beam_search(self, prompts: Sequence[Record], beam: int = 5, **options: Any) -> list[list[Hypothesis]]:
-        """For each prompt, up to `beam` hypotheses, best first."""
+    @keywords.with_defaults_of(ContinuationOptions)
+    def beam_search(
+        self, prompts: Sequence[Record], beam: int = 5, **options: Unpack[keywords.DialogueSearch]
+    ) -> list[list[Hypothesis]]:
+        """Returns up to `beam` continuations of each prompt, best first. See `ContinuationOptions`."""
         return self._search(self._prompts(_numbered(prompts)), ContinuationOptions(beam=beam, **options))
 
-    def stream(self, *, context: int | None = None, **options: Any) -> Duplex:
-        """A live conversation. `context` is the most frames that it remembers; the options are `StreamOptions`."""
+    @keywords.with_defaults_of(StreamOptions)
+    def stream(self, *, context: int | None = None, **options: Unpack[keywords.DialogueStream]) -> Duplex:
+        """Starts a live conversation, which remembers at most `context` frames. See `StreamOptions`."""
         settings, context = StreamOptions(**options), self.context if context is None else context
         if context not in range(1, self.context + 1):
             raise UserError(f"context must be from 1 to the model's {self.context} frames.")
         return Duplex(self.decoder.stream(context, self._checked(settings)), self.tokenizer, self.channels)
 
     def output_lines(self, path: Path, options: DialogueGeneration) -> Iterator[str]:
-        records = self._listen(path, options) if options.encoder or is_audio(path) else read_records(path)
+        records = self._encode_audio(path, options) if options.encoder or is_audio(path) else read_records(path)
         return map(json_line, self._continue(list(records), options))
 
-    def _listen(self, path: Path, options: DialogueGeneration) -> Iterator[tuple[str, Record]]:
+    def _encode_audio(self, path: Path, options: DialogueGeneration) -> Iterator[tuple[str, Record]]:
         from unitjax.audio.encoder import load_encoder  # only audio prompts pay for importing it
 
         if not options.encoder:
             raise UserError(f"{path} is audio, which needs --encoder={self.units.encoder or 'NAME'}.")
-        precision: Any = np.dtype(self.task.backend.dtype).name
+        precision = cast(Precision, np.dtype(self.task.backend.dtype).name)
         encoder = load_encoder(
             options.encoder,
             options.layer or self.units.layer,
@@ -150,8 +177,8 @@ class DialogueModel(TrainedModel):
                 for number, units in enumerate(samples):
                     yield {**record, **units, **({"sample": number} if options.samples else {})}
 
-    def score(self, dialogues: Sequence[Record]) -> list[dict[str, Any]]:
-        """For each dialogue, `evaluate`'s metrics, "log_probability", and "frame_log_probabilities" by channel."""
+    def score(self, dialogues: Sequence[Record]) -> list[Metrics]:
+        """Scores each dialogue: `evaluate`'s metrics, "log_probability", and "frame_log_probabilities" by channel."""
         reports = []
         for pieces in self._in_windows(dialogues, self._score_batch):
             sums, counts = add_up(result[:2] for result, _ in pieces)
@@ -161,8 +188,10 @@ class DialogueModel(TrainedModel):
             reports.append(report | {"frame_log_probabilities": self._by_channel(frames.tolist())})
         return reports
 
-    def features(self, dialogues: Sequence[Record], layer: int | None = None) -> list[dict[str, np.ndarray]]:
-        """For each dialogue and channel, the state [time, width] that each frame has after `layer` layers.
+    def features(
+        self, dialogues: Sequence[Record], layer: int | None = None
+    ) -> list[dict[str, Float[np.ndarray, "time width"]]]:
+        """Returns, for each dialogue and channel, the hidden state of every frame after `layer` layers.
 
         Layer 0 is the embeddings, and the default is the last layer, before the final norm.
         """
@@ -177,15 +206,16 @@ class DialogueModel(TrainedModel):
             for pieces in self._in_windows(dialogues, compute, read_last=True)
         ]
 
+    @keywords.with_defaults_of(DialogueEvaluation)
     def evaluate(
         self,
-        data: str | Path | None = None,
+        data: PathLike | None = None,
         split: str = "valid",
         *,
         context_window: int = 0,
         max_tokens: int | None = None,
-        **overrides: Any,
-    ) -> dict[str, Any]:
+        **overrides: Unpack[keywords.DialogueEvaluate],
+    ) -> Metrics:
         """Metrics over a split of a data folder, by default the one trained on. `overrides` are data options."""
         config = self._data(data, **overrides)
         if context_window:
@@ -204,8 +234,8 @@ class DialogueModel(TrainedModel):
         warn_if_guessing(self._origin, *self.task.nll_and_symbols(metrics))
         return metrics
 
-    def open_split(self, data: Any, split: str, **overrides: Any) -> tuple[Corpus, Units]:
-        """A split in the model's ids, and all that is known of its units, which must be the model's."""
+    def open_split(self, data: PathLike | None, split: str, **overrides: object) -> tuple[Corpus, Units]:
+        """Opens a split in the model's ids. It also returns the units' metadata, which must agree with the model's."""
         config = self._data(data, **overrides)
         folder, *others = config.folders()
         if data and others:
@@ -214,7 +244,7 @@ class DialogueModel(TrainedModel):
         shards = config.open(folder, split, self.channels)
         return Corpus(shards, self.dictionaries, f"the dictionary of {self._origin}"), units
 
-    def _data(self, folder: PathLike | None, **overrides: object) -> Any:
+    def _data(self, folder: PathLike | None, **overrides: object) -> DataConfig:
         config = super()._data(folder, **overrides)
         if "shorten_data_split_list" in overrides:
             config.refuse_unused()
@@ -248,10 +278,10 @@ class DialogueModel(TrainedModel):
         ]
 
     def _checked(self, options: Options) -> Options:
-        """Options that suit this model's channels and heads."""
+        """Returns the options, after checking them against this model's channels and heads."""
         if options.duration_temperature != 1 and not self.config.loss.duration_prediction:
             log.warning("duration_temperature has no effect: this model predicts no durations.")
-        temperature: Any = options.temperature
+        temperature: Mapping[str, float] | Sequence[float] | float = options.temperature
         if isinstance(temperature, Mapping):
             temperature = (
                 [temperature[name] for name in self.channels] if set(temperature) == set(self.channels) else []
@@ -260,8 +290,10 @@ class DialogueModel(TrainedModel):
             raise UserError(f"temperature needs one value, or one for each of {', '.join(self.channels)}.")
         return options
 
-    def _in_windows(self, dialogues: Sequence[Record], compute: Any, read_last: bool = False) -> list[list[Any]]:
-        """Runs whole passes, laid out as in training. Each dialogue gets (result, its new positions) by window."""
+    def _in_windows(
+        self, dialogues: Sequence[Record], compute: Callable[..., T], read_last: bool = False
+    ) -> list[list[tuple[T, slice]]]:
+        """Runs `compute` on windows laid out as in training. Each result comes with the positions new in it."""
         loss, bos = self.config.loss, int(self.config.data.add_bos_token)
         encoded = [self.tokenizer.encode(record, place, allow_free=False) for place, record in _numbered(dialogues)]
         rows, owners = [], []
@@ -277,14 +309,14 @@ class DialogueModel(TrainedModel):
                 owners.append((index, slice(bos + new - start, bos + end - start)))
 
         lengths = [new.stop for _, new in owners]
-        batches = padded_batches(rows, lengths, runtime.inference_frames(), self._mesh.size, _PASS_UNIT)
+        batches = padded_batches(rows, lengths, runtime.inference_frames(), self._mesh.size, _WIDTH_MULTIPLE)
         results = runtime.by_row(lambda batch: compute(batch.arrays, self._member_params), batches)
-        pieces: list[list[Any]] = [[] for _ in encoded]
+        pieces: list[list[tuple[T, slice]]] = [[] for _ in encoded]
         for result, (index, positions) in zip(results, owners, strict=True):
             pieces[index].append((result, positions))
         return pieces
 
-    def _statistics(self, batch: Any, params: Sequence[Params]) -> Any:
+    def _statistics(self, batch: Inputs, params: Sequence[Params]) -> tuple[Stats, Stats, Float[Array, "B C T"]]:
         outputs, criterion = DialogueEnsemble(self._networks(params))(batch["source"]), self.task.criterion
         return (
             criterion.sums(outputs, batch),
@@ -292,7 +324,7 @@ class DialogueModel(TrainedModel):
             criterion.log_probabilities(outputs, batch)[..., 0],
         )
 
-    def _states(self, batch: Any, params: Sequence[Params], depth: int | None) -> Any:
+    def _states(self, batch: Inputs, params: Sequence[Params], depth: int | None) -> States:
         return self.task.bind(params[0])(batch["source"], depth=depth)[0]
 
     def _bytes_per_slot(self, member: Dialogue) -> int:
@@ -301,7 +333,7 @@ class DialogueModel(TrainedModel):
         cache = 2 * attentions * model.decoder_embed_dim * np.dtype(self.task.backend.dtype).itemsize
         return channels * (cache + 8 * max(model.decoder_ffn_embed_dim, member.predicted))  # and the prefill's states
 
-    def _by_channel(self, values: Any) -> dict[str, Any]:
+    def _by_channel(self, values: Iterable[T]) -> dict[str, T]:
         return dict(zip(self.channels, values, strict=True))
 
 

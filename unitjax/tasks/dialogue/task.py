@@ -1,4 +1,4 @@
-"""Joins the dialogue data, model and loss for training. `model` has what users then load."""
+"""The dialogue task: its data, network and loss. The class that users load is in `model`."""
 
 import dataclasses
 import json
@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from flax import nnx
+from jaxtyping import Array, Bool
 
 from unitjax.backend.plain import Backend
 from unitjax.core.errors import UserError
@@ -30,9 +31,11 @@ from unitjax.models.layers.context import Context, States
 from unitjax.models.layers.dropout import DropoutRng
 from unitjax.models.losses import Inputs, Metrics, Stats
 from unitjax.models.parameters import Params
+from unitjax.tasks import dialogue
 from unitjax.tasks.base import (
     Assets,
     Dictionaries,
+    Step,
     Task,
     Training,
     dictionary_assets,
@@ -49,13 +52,13 @@ log = logging.getLogger(__name__)
 _SYMBOLS = "channel_symbols"  # the asset that lists what each channel had in training, if the dictionary has others too
 
 
-class Dialogue(Task):
+class Dialogue(Task[Config]):
     """dGSLM. To try a model of your own, subclass it and override `build`, `head_sums`, `loss` or `optimizer`."""
 
     Config = Config
     writes_units = True
 
-    def __init__(self, config: Any, assets: Assets, backend: Backend):
+    def __init__(self, config: dialogue.Config, assets: Assets, backend: Backend):
         super().__init__(config, assets, backend)
         self.channels, self.units = list(self.dictionaries), Units.of_assets(assets)
         self.speakers = known_speakers(self.channels, self.units.side_channels)
@@ -82,7 +85,7 @@ class Dialogue(Task):
         return self.criterion.sums(network.predict(states), batch)
 
     def ensemble_sums(self, networks: Sequence[DialogueTransformer], batch: Inputs) -> Stats:
-        """Sums that only a subclass has are those of the first member."""
+        """The sums of the averaged prediction. Those that only a subclass adds come from the first member."""
         own = self.head_sums(networks[0], networks[0](batch["source"])[0], batch)
         return own | self.criterion.sums(DialogueEnsemble(networks)(batch["source"]), batch)
 
@@ -99,14 +102,14 @@ class Dialogue(Task):
     def counts(self, batch: Inputs) -> Stats:
         return self.criterion.counts(batch)
 
-    def loss(self, sums: Stats, counts: Stats, step: Any = None) -> Any:
+    def loss(self, sums: Stats, counts: Stats, step: Step = None) -> Array:
         return self.criterion.objective(sums, counts, step)
 
     def metrics(self, sums: Stats, counts: Stats) -> Metrics:
         return self.criterion.metrics(sums, counts)
 
     def nll_and_symbols(self, metrics: Metrics) -> tuple[float, int]:
-        """A model trained on edges alone may well score the other frames badly."""
+        """Takes the lower of the two NLLs, since a model trained on edges alone may score other frames badly."""
         return min(metrics["next_nll"], metrics.get("edge_nll", math.inf)), self.predicted
 
     @classmethod
@@ -119,7 +122,7 @@ class Dialogue(Task):
         return as_json(model) | widths | {"decoder_cross_layers": model.cross_layers}
 
     @classmethod
-    def for_training(cls, config: Any, backend: Backend, run: Run, parent: Checkpoint | None) -> Training:
+    def for_training(cls, config: dialogue.Config, backend: Backend, run: Run, parent: Checkpoint | None) -> Training:
         data, folders = config.data, config.data.folders()
         channels = data.find_channels(folders[0])
         if not run.saved:  # a run that began with such options goes on with them
@@ -165,8 +168,8 @@ class Dialogue(Task):
         assets = dictionary_assets(dictionaries) | units.assets()
         return Checkpoint(str(checkpoint.path), manifest(config, assets), params)
 
-    def own_symbols(self) -> np.ndarray:
-        """Which ids [channel, id] each channel may generate. Speakers share theirs."""
+    def own_symbols(self) -> Bool[np.ndarray, "channel id"]:
+        """A mask of the ids that each channel may generate. The speakers' channels share theirs."""
         own = np.array([dictionary.units() for dictionary in self.dictionaries.values()])
         own[:, self.predicted :] = False
         if seen := self.assets.get(_SYMBOLS):
@@ -197,7 +200,7 @@ class Dialogue(Task):
 
 
 def _inherited_dictionaries(channels: list[str], run: Run, parent: Checkpoint | None) -> tuple[Dictionaries, str]:
-    """With where they came from, for messages."""
+    """The dictionaries of the resumed run or of the parent, and where they came from, for messages."""
     if parent is None:
         assert run.saved
         if list(dictionaries := parse_dictionaries(run.saved["assets"])) != channels:
@@ -212,7 +215,7 @@ def _inherited_dictionaries(channels: list[str], run: Run, parent: Checkpoint | 
 
 
 def _units(data: DataConfig, folders: Sequence[Path], channels: list[str], inherited: Assets, origin: str) -> Units:
-    """What the folders and the weights so far know of the units, with the config's side channels if it names any."""
+    """The units' metadata from the folders and earlier weights, with the config's side channels if it names any."""
     if sorted(inherited.get("dictionaries", ())) != channels:  # a parent's side channels say nothing of other channels
         inherited = dataclasses.replace(Units.of_assets(inherited), side_channels=None).assets()
     units = Units.for_training(folders, inherited, origin)

@@ -4,7 +4,7 @@ import dataclasses
 import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
@@ -17,11 +17,12 @@ from unitjax.data.activity import speaking_in
 from unitjax.data.channels import SideChannels, all_speakers, check_side_channels, side_channels_among
 from unitjax.data.dialogue import DataConfig
 from unitjax.data.formats.dictionary import Dictionary
-from unitjax.data.formats.json_lines import read_records
+from unitjax.data.formats.json_lines import Record, read_records
 from unitjax.data.formats.lines import locate
 from unitjax.data.formats.units import FRAME_RATE, Units
 from unitjax.data.recordings import channel_names, find_recordings, is_audio, read_each, survey
 from unitjax.data.records import UnitRecord, channel_rows, speakers_of, units_of, with_folder_units
+from unitjax.tasks import keywords
 from unitjax.tasks.dialogue.flags import Continuations
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ def describe_turns(
     speakers: Sequence[str] = (),
     side_channels: SideChannels = None,
 ) -> Report:
-    """Of a split in a folder of units, of a file of records, or of recordings. Side channels are not counted."""
+    """Reports the turn-taking in a split of units, a file of records or recordings, without side channels."""
     if path.is_dir() and (channels := _channels(path, split)):
         units = Units.in_folder(path)
         channels = _speakers(channels, side_channels, units.side_channels, path)
@@ -48,7 +49,7 @@ def describe_turns(
         frames = corpus.Corpus(shards, dict.fromkeys(channels, dictionary), "its dictionary")
         speech = ~np.isin(dictionary.symbols, _silent(silent_units, units, [dictionary]))
         dialogues: list[Any] = [speech[frames.line(index)] for index in range(len(frames.sizes))]
-        unused: dict[str, Any] = {"speaker_files": speakers}
+        unused: dict[str, object] = {"speaker_files": speakers}
     elif path.exists() and not (path.is_dir() or is_audio(path) or path.suffix.lower() == ".tsv"):
         dialogues, channels, rate = _from_records(path, side_channels)
         unused = {"speaker_files": speakers, "split": split != "valid"}
@@ -85,11 +86,12 @@ def _speakers(channels: Sequence[str], given: SideChannels, stored: SideChannels
 
 
 def _channels(folder: Path, split: str) -> list[str]:
-    """Of another split if this one is missing, so that the error is about units and not about audio."""
+    """The split's channels, or another's if it is missing, so that the error is about units and not audio."""
     found = corpus.file_channels(folder, split) or corpus.file_channels(folder, "train")
     return [name for name in found if not is_audio(Path(f"{split}.{name}"))] or corpus.dictionary_channels(folder)
 
 
+@keywords.with_defaults_of(Continuations)
 def compare_turns(
     model: "DialogueModel",
     data: PathLike | None = None,
@@ -97,10 +99,11 @@ def compare_turns(
     *,
     silent_units: Silent = None,
     side_channels: SideChannels = None,
-    **options: Any,
+    **options: Unpack[keywords.CompareTurns],
 ) -> Report:
-    """Continues excerpts of a split, by default of the data trained on. The options are those of `Continuations`.
+    """Compares the turn-taking in excerpts of a split with that in the model's continuations of them.
 
+    The data is by default that of training, and the options are those of `Continuations`.
     Only what follows the prompts is counted, in the real excerpts too, so the cuts bias all sets alike.
     """
     settings = Continuations(**options)
@@ -111,10 +114,12 @@ def compare_turns(
     start = min(model.context // 2, 500) if settings.prompt_frames is None else settings.prompt_frames
     excerpts = list(_excerpts(frames, start, settings))
     prompts = [model.tokenizer.decode(excerpt[:, :start]) for excerpt in excerpts]
-    sets = {"real": list(map(model.tokenizer.decode, excerpts))}
-    shared = {"frames": settings.frames, "top_k": settings.top_k, "top_p": settings.top_p, "seed": settings.seed}
+    sets: dict[str, Sequence[Record]] = {"real": list(map(model.tokenizer.decode, excerpts))}
+    shared = keywords.DialogueSample(
+        frames=settings.frames, top_k=settings.top_k, top_p=settings.top_p, seed=settings.seed
+    )
     for temperature in settings.temperatures:
-        sets[f"T = {temperature:g}"] = model.sample(prompts, temperature=temperature, **shared)
+        sets[f"T = {temperature:g}"] = model.sample(prompts, **shared | {"temperature": temperature})
     active = {
         name: [activity([x[each].split() for each in speakers], silent, name, ()) for x in own]
         for name, own in sets.items()
@@ -124,7 +129,7 @@ def compare_turns(
 
 
 def _excerpts(frames: corpus.Corpus, prompt_frames: int, settings: Continuations) -> Iterator[np.ndarray]:
-    """Spread evenly over the split. No frame is in two continuations."""
+    """Yields excerpts spread evenly over the split. No frame is in two continuations."""
     counts = ((frames.sizes - 1 - prompt_frames) // settings.frames).clip(0)
     if not (total := int(counts.sum())):
         raise UserError(

@@ -3,13 +3,14 @@
 import functools
 import heapq
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, Unpack
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float, Int
 
 from unitjax.analysis import scoring
 from unitjax.backend import runtime
@@ -23,8 +24,10 @@ from unitjax.data.formats import lexicon
 from unitjax.data.formats.json_lines import is_record, read_records
 from unitjax.data.formats.lines import Lines
 from unitjax.decode.ctc import NO_LABEL, prefix_search
-from unitjax.models.losses import emissions
+from unitjax.models.losses import Inputs, Metrics, emissions
 from unitjax.models.parameters import Params
+from unitjax.tasks import keywords
+from unitjax.tasks.g2p import Config
 from unitjax.tasks.g2p.flags import PhonemeGeneration, PhonemeSearch
 from unitjax.tasks.g2p.task import GraphemeToPhoneme
 from unitjax.tasks.trained_model import TrainedModel, as_list
@@ -42,23 +45,31 @@ class PhonemeModel(TrainedModel):
     """Pronounces words or sentences."""
 
     task: GraphemeToPhoneme
+    config: Config
 
     def __init__(self, tasks: Sequence[GraphemeToPhoneme], checkpoints: Sequence[Checkpoint]):
         super().__init__(tasks, checkpoints)
         self._decode_batch = AcrossRows(self._decode, self._mesh, static=("beam",))
         self._reported: set[str] = set()
 
-    def generate(self, texts: Sequence[str], beam: int = 1, **options: Any) -> list[str]:
-        """Each text's phonemes. A beam of 1 takes the best path."""
+    @keywords.with_defaults_of(PhonemeSearch)
+    def generate(self, texts: Sequence[str], beam: int = 1, **options: Unpack[keywords.Batching]) -> list[str]:
+        """Returns the phonemes of each text. A beam of 1 takes the best path."""
         return [best.phonemes for best, *_ in self.beam_search(texts, beam, **options)]
 
-    def beam_search(self, texts: Sequence[str], beam: int = 5, **options: Any) -> list[list[Pronunciation]]:
-        """For each text, up to `beam` pronunciations, best first."""
+    @keywords.with_defaults_of(PhonemeSearch)
+    def beam_search(
+        self, texts: Sequence[str], beam: int = 5, **options: Unpack[keywords.Batching]
+    ) -> list[list[Pronunciation]]:
+        """Returns up to `beam` pronunciations of each text, best first."""
         return self._pronounce(
             [(f"Text {n}", text) for n, text in enumerate(as_list(texts), 1)], PhonemeSearch(beam=beam, **options)
         )
 
-    def evaluate(self, data: PathLike | None = None, split: str = "valid", **options: Any) -> dict[str, Any]:
+    @keywords.with_defaults_of(PhonemeSearch)
+    def evaluate(
+        self, data: PathLike | None = None, split: str = "valid", **options: Unpack[keywords.PhonemeEvaluate]
+    ) -> Metrics:
         """WER and PER in percent, over every distinct spelling against its closest pronunciation."""
         settings = PhonemeSearch(**options)
         config = self._data(data, max_tokens=settings.max_tokens)
@@ -69,7 +80,7 @@ class PhonemeModel(TrainedModel):
             references.setdefault(config.spelling(entry.graphemes), []).append(entry)
         found = self._pronounce([(entries[0].place, text) for text, entries in references.items()], settings)
 
-        def rate(parts: Any) -> float:
+        def rate(parts: Callable[[str], Sequence[str]]) -> float:
             respelled = self.task.phonemes.respelled
             choices = ([parts(respelled(entry.phonemes)) for entry in entries] for entries in references.values())
             return scoring.error_rates((parts(best.phonemes) for best, *_ in found), choices)[0]
@@ -92,7 +103,7 @@ class PhonemeModel(TrainedModel):
         }
 
     def output_lines(self, path: Path, options: PhonemeGeneration) -> Iterator[str]:
-        """What follows a tab, as in a lexicon, is not pronounced."""
+        """Pronounces each line or record of a file. What follows a tab, as in a lexicon, is ignored."""
         (first, lines), field = peek(path), self.config.data.grapheme_field
         manifest, spellings = is_record(first), enumerate((line.strip().partition("\t")[0] for line in lines), 1)
         plain = ((f"{path}, line {number}", {field: text}) for number, text in spellings if text)
@@ -118,7 +129,7 @@ class PhonemeModel(TrainedModel):
         lines = Lines.of(piece for own in pieces for piece in own)
         budget = options.max_tokens or runtime.inference_frames()
 
-        def decode(batch: Batch) -> Any:
+        def decode(batch: Batch) -> tuple[np.ndarray, np.ndarray]:
             rows = filled(batch)
             arrays = {"source": lines.take(rows, batch.width, fill=0), "source_lengths": lines.lengths(rows)}
             return self._decode_batch(arrays, self.params, beam=options.beam)
@@ -134,7 +145,7 @@ class PhonemeModel(TrainedModel):
         )
         return [_joined([next(in_order) for _ in own], options.beam) for own in pieces]
 
-    def _decode(self, batch: Any, params: Params, beam: int) -> Any:
+    def _decode(self, batch: Inputs, params: Params, beam: int) -> tuple[Int[Array, "B K T"], Float[Array, "B K"]]:
         logits, frames = self.task.logits(params, batch, None)
         log_probs = jax.nn.log_softmax(logits)
         if beam > 1:

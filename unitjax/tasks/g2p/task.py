@@ -1,10 +1,9 @@
-"""Joins pronunciations, the Conformer and CTC for training."""
+"""The grapheme-to-phoneme task: its data, network and loss."""
 
 import logging
-from typing import Any
 
-import jax
 from flax import nnx
+from jaxtyping import Array, Float, Int
 
 from unitjax.backend.plain import Backend
 from unitjax.data.batching.pipeline import Source
@@ -12,18 +11,21 @@ from unitjax.data.batching.plan import Order
 from unitjax.data.g2p import CtcExamples, DataConfig, Graphemes, Phonemes, check_alphabets, find_alphabets
 from unitjax.models.conformer import CtcConformer
 from unitjax.models.layers.dropout import DropoutRng
-from unitjax.models.losses import Stats, ctc, ctc_errors
+from unitjax.models.losses import Inputs, Metrics, Stats, ctc, ctc_errors
 from unitjax.models.parameters import Params
-from unitjax.tasks.base import Assets, Task
+from unitjax.tasks import g2p
+from unitjax.tasks.base import Assets, Step, Task
 from unitjax.tasks.g2p import Config
 
 log = logging.getLogger(__name__)
 
 
-class GraphemeToPhoneme(Task):
+class GraphemeToPhoneme(Task[Config]):
+    """A Conformer that is trained with CTC to turn spellings into pronunciations."""
+
     Config = Config
 
-    def __init__(self, config: Any, assets: Assets, backend: Backend):
+    def __init__(self, config: g2p.Config, assets: Assets, backend: Backend):
         super().__init__(config, assets, backend)
         self.graphemes = Graphemes(config.data, assets["graphemes"], assets.get("normal_form"))
         self.phonemes = Phonemes(assets)
@@ -32,7 +34,7 @@ class GraphemeToPhoneme(Task):
         return CtcConformer(self.config.model, self.graphemes.size, self.phonemes.blank + 1, self.backend, rngs)
 
     @classmethod
-    def gather_assets(cls, config: Any, inherited: Assets | None) -> Assets:
+    def gather_assets(cls, config: g2p.Config, inherited: Assets | None) -> Assets:
         data = config.data
         if data.valid_subset not in (None, DataConfig.valid_subset):
             data.check_held_out(data.valid_subset)
@@ -54,22 +56,24 @@ class GraphemeToPhoneme(Task):
     def example_input(self, split: str) -> str:
         return "".join(f"{entry.graphemes}\n" for entry in self.config.data.entries(split)[:8])
 
-    def logits(self, params: Params, batch: Any, rng: DropoutRng | None) -> tuple[jax.Array, jax.Array]:
-        """With each row's number of CTC frames."""
+    def logits(
+        self, params: Params, batch: Inputs, rng: DropoutRng | None
+    ) -> tuple[Float[Array, "B T V"], Int[Array, " B"]]:
+        """Returns the CTC logits, and how many of their frames are valid in each row."""
         lengths = batch["source_lengths"]
         frames = (lengths - self.graphemes.closing).clip(0) * self.config.model.repeat
         return self.bind(params)(batch["source"], lengths, rng), frames
 
-    def counts(self, batch: Any) -> Stats:
+    def counts(self, batch: Inputs) -> Stats:
         return {"labels": batch["target_lengths"], "positions": batch["source_lengths"]}
 
-    def sums(self, params: Params, batch: Any, rng: DropoutRng | None) -> Stats:
+    def sums(self, params: Params, batch: Inputs, rng: DropoutRng | None) -> Stats:
         inputs = (*self.logits(params, batch, rng), batch["target"], batch["target_lengths"], self.phonemes.blank)
         return {"loss": ctc(*inputs)[0]} | ({"errors": ctc_errors(*inputs)} if rng is None else {})
 
-    def loss(self, sums: Stats, counts: Stats, step: Any = None) -> Any:
+    def loss(self, sums: Stats, counts: Stats, step: Step = None) -> Array:
         return sums["loss"] / counts["labels"].clip(1)
 
-    def metrics(self, sums: Stats, counts: Stats) -> dict[str, Any]:
+    def metrics(self, sums: Stats, counts: Stats) -> Metrics:
         errors = {"error_rate": float(100 * sums["errors"] / max(counts["labels"], 1))} if "errors" in sums else {}
         return errors | {"frames": int(counts["positions"])}

@@ -4,12 +4,8 @@ import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 
-from unitjax.core.options import (
-    options,
-)
-from unitjax.data.preparation.options import (
-    SpeechPreparation,
-)
+from unitjax.core.options import options
+from unitjax.data.preparation.options import SpeechPreparation
 from unitjax.tasks.config import Commands
 from unitjax.tasks.sequence_flags import SequenceEvaluation, SpeechGeneration
 

@@ -2,17 +2,19 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from unitjax.analysis import scoring
 from unitjax.data.formats.dictionary import Dictionary
 from unitjax.data.formats.speech_config import SpeechConfig
 from unitjax.interop.fairseq import FairseqCheckpoint
+from unitjax.models.losses import Metrics
 from unitjax.tasks.speech import TARGET_TABLE, SpeechTask
 from unitjax.tasks.speech_to_text import Config
 
 
-class SpeechToText(SpeechTask):
+class SpeechToText(SpeechTask[Config]):
+    """Speech recognition or translation, scored by WER and BLEU."""
+
     Config, Settings = Config, SpeechConfig
     target_column, output_key = "tgt_text", "text"
 
@@ -20,6 +22,6 @@ class SpeechToText(SpeechTask):
     def fairseq_dictionary(cls, checkpoint: FairseqCheckpoint, settings: SpeechConfig, data: Path | None) -> Dictionary:
         return checkpoint.dictionary(settings.vocab_filename or "dict.txt", data, TARGET_TABLE)
 
-    def score(self, outputs: Sequence[str], references: Sequence[str], tokenizer: str | None) -> dict[str, Any]:
+    def score(self, outputs: Sequence[str], references: Sequence[str], tokenizer: str | None) -> Metrics:
         wer, _ = scoring.error_rates(map(str.split, outputs), ([reference.split()] for reference in references))
         return {"wer": wer, **scoring.bleu(outputs, references, tokenizer or "13a")}

@@ -2,25 +2,28 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from unitjax.analysis import scoring
 from unitjax.core.errors import UserError
 from unitjax.data.formats.dictionary import SPECIALS, Dictionary
 from unitjax.data.formats.speech_config import SpeechConfig, SpeechToUnitConfig
 from unitjax.interop.fairseq import FairseqCheckpoint
+from unitjax.models.losses import Metrics
+from unitjax.tasks import speech_to_unit
 from unitjax.tasks.base import Assets, parse_dictionaries
 from unitjax.tasks.speech import TARGET_TABLE, SpeechTask
-from unitjax.tasks.speech_to_unit import Config
+from unitjax.tasks.speech_to_unit import Config, DataConfig
 
 
-class SpeechToUnit(SpeechTask):
+class SpeechToUnit(SpeechTask[Config]):
+    """Speech translation into discrete units, scored by unit error rate and BLEU."""
+
     Config, Settings = Config, SpeechToUnitConfig
     target_column, output_key = "tgt_audio", "unit"
     writes_unknown, writes_units = False, True
 
     @classmethod
-    def target_dictionary(cls, data: Any, settings: SpeechConfig, folder: Path) -> Dictionary:
+    def target_dictionary(cls, data: DataConfig, settings: SpeechConfig, folder: Path) -> Dictionary:
         if settings.vocab_filename and data.target_code_size:
             raise UserError("Leave out data.target_code_size: the YAML file's vocab_filename lists the units.")
         if settings.vocab_filename:
@@ -35,8 +38,8 @@ class SpeechToUnit(SpeechTask):
         return Dictionary.of_units(max(int(units.max(initial=0)) for units in rows) + 1)
 
     @classmethod
-    def inherit(cls, config: Any, parent: Assets) -> Assets:
-        """Another number of units means another codebook, whose numbers have nothing to do with the parent's."""
+    def inherit(cls, config: speech_to_unit.Config, parent: Assets) -> Assets:
+        """Refuses another number of units: that is another codebook, whose numbers are unrelated to the parent's."""
         count = sum(symbol.isdecimal() for symbol in parse_dictionaries(parent)["target"].symbols)
         if config.data.target_code_size not in (None, count):
             raise UserError(
@@ -51,7 +54,7 @@ class SpeechToUnit(SpeechTask):
             return checkpoint.dictionary(settings.vocab_filename or "dict.txt", data, TARGET_TABLE)
         return Dictionary.of_units(checkpoint.shape(TARGET_TABLE, 0) - len(SPECIALS))
 
-    def score(self, outputs: Sequence[str], references: Sequence[str], tokenizer: str | None) -> dict[str, Any]:
+    def score(self, outputs: Sequence[str], references: Sequence[str], tokenizer: str | None) -> Metrics:
         units, wrong = scoring.error_rates(map(str.split, outputs), ([reference.split()] for reference in references))
         return {
             "unit_error_rate": units,

@@ -7,15 +7,8 @@ from typing import Annotated
 
 import pydantic
 
-from unitjax.core.options import (
-    Count,
-    Natural,
-    options,
-    refuse_set,
-)
-from unitjax.data.preparation.options import (
-    ManifestPreparation,
-)
+from unitjax.core.options import Count, Natural, options, refuse_set
+from unitjax.data.preparation.options import ManifestPreparation
 from unitjax.tasks.config import Commands
 
 

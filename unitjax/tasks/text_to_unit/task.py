@@ -1,12 +1,12 @@
-"""Joins aligned phones and units, FastSpeech 2 and its losses for training."""
+"""The text-to-unit task: its data, network and losses."""
 
 import logging
 from pathlib import Path
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jaxtyping import Array, Float
 
 from unitjax.backend.plain import Backend
 from unitjax.core.errors import UserError
@@ -25,20 +25,23 @@ from unitjax.models.fastspeech import FastSpeech, Sizes, regulate
 from unitjax.models.layers.dropout import DropoutRng, split
 from unitjax.models.layers.linear import within
 from unitjax.models.layers.speaker import Speakers
-from unitjax.models.losses import Metrics, Stats, cross_entropy
+from unitjax.models.losses import Inputs, Metrics, Stats, cross_entropy
 from unitjax.models.parameters import Params
-from unitjax.tasks.base import Assets, Task, dictionary_assets, manifest
+from unitjax.tasks import text_to_unit
+from unitjax.tasks.base import Assets, Step, Task, dictionary_assets, manifest
 from unitjax.tasks.text_to_unit import Config
 from unitjax.training.checkpoints import Checkpoint
 
 log = logging.getLogger(__name__)
 
 
-class TextToUnit(Task):
+class TextToUnit(Task[Config]):
+    """FastSpeech 2, trained on phones that are aligned with units."""
+
     Config = Config
     pass_scale, writes_units = 8, True
 
-    def __init__(self, config: Any, assets: Assets, backend: Backend):
+    def __init__(self, config: text_to_unit.Config, assets: Assets, backend: Backend):
         super().__init__(config, assets, backend)
         self.settings, speakers = TextToUnitConfig.model_validate(assets["settings"]), None
         if assets["speakers"] or assets["speaker_width"]:
@@ -53,7 +56,7 @@ class TextToUnit(Task):
         return metrics["nll"], self.assets["outputs"]
 
     @classmethod
-    def inherit(cls, config: Any, parent: Assets) -> Assets:
+    def inherit(cls, config: text_to_unit.Config, parent: Assets) -> Assets:
         """The parent's phones are kept, so the text must be split as it was for the parent."""
         path = config.data.root() / config.data.config_yaml
         if tokenizer_differs(TextToUnitConfig.load(path).bpe_tokenizer, path.parent, parent):
@@ -61,7 +64,7 @@ class TextToUnit(Task):
         return parent
 
     @classmethod
-    def gather_assets(cls, config: Any, inherited: Assets | None) -> Assets:
+    def gather_assets(cls, config: text_to_unit.Config, inherited: Assets | None) -> Assets:
         data = config.data
         path = data.root() / data.config_yaml
         settings = TextToUnitConfig.load(path)
@@ -146,17 +149,19 @@ class TextToUnit(Task):
             columns["speaker_embed"] = [next(folder.glob("*.npy"))] * len(columns["id"])
         return table_text(columns)
 
-    def counts(self, batch: Any) -> Stats:
+    def counts(self, batch: Inputs) -> Stats:
         return {"frames": batch["target_lengths"], "phones": batch["source_lengths"]}
 
-    def outputs(self, params: Params, batch: Any, rng: DropoutRng | None) -> tuple[Any, dict[str, Any]]:
+    def outputs(
+        self, params: Params, batch: Inputs, rng: DropoutRng | None
+    ) -> tuple[Float[Array, "B T V"], dict[str, Float[Array, "B phones"]]]:
         """The logits and the predictions for each phone, given the true durations."""
         model, (encoder_rng, decoder_rng) = self.bind(params), split(rng, 2)
         states, predicted = model.encode(batch, encoder_rng)
         frames = regulate(states, batch["duration"], batch["target"].shape[1])
         return model.decode(frames, batch["target_lengths"], decoder_rng), predicted
 
-    def sums(self, params: Params, batch: Any, rng: DropoutRng | None) -> Stats:
+    def sums(self, params: Params, batch: Inputs, rng: DropoutRng | None) -> Stats:
         logits, predicted = self.outputs(params, batch, rng)
         values = cross_entropy(logits, batch["target"], self.config.loss.label_smoothing)
         by_phone = {
@@ -165,7 +170,7 @@ class TextToUnit(Task):
         for name, value in predicted.items():
             by_phone[f"{name}_loss"] = (value - (jnp.log1p(batch[name]) if name == "duration" else batch[name])) ** 2
 
-        def totals(terms: dict[str, Any], lengths: Any) -> Stats:
+        def totals(terms: dict[str, Array], lengths: Array) -> Stats:
             return {name: jnp.where(within(lengths, x.shape[1]), x, 0).sum(1) for name, x in terms.items()}
 
         by_frame = dict(zip(("unit_loss", "nll", "accuracy"), values, strict=True))
@@ -174,12 +179,12 @@ class TextToUnit(Task):
             "phones": totals(by_phone, batch["source_lengths"]),
         }
 
-    def loss(self, sums: Stats, counts: Stats, step: Any = None) -> Any:
+    def loss(self, sums: Stats, counts: Stats, step: Step = None) -> Array:
         weights = dict.fromkeys(self.config.model.contours, 1.0) | {"duration": self.config.loss.dur_loss_weight}
         by_phone = sum(weight * sums["phones"][f"{name}_loss"] for name, weight in weights.items())
         return sums["frames"]["unit_loss"] / counts["frames"].clip(1) + by_phone / counts["phones"].clip(1)
 
-    def metrics(self, sums: Stats, counts: Stats) -> dict[str, Any]:
+    def metrics(self, sums: Stats, counts: Stats) -> Metrics:
         means = {name: float(total / max(counts[kind], 1)) for kind, own in sums.items() for name, total in own.items()}
         return means | {"frames": int(counts["frames"])}
 
@@ -194,7 +199,7 @@ def _assets(settings: TextToUnitConfig, folder: Path) -> Assets:
 
 
 def _unit_count(units: Dictionary, settings: TextToUnitConfig) -> int:
-    """Unit u is class u, whatever its place in the dictionary."""
+    """The number of output classes. Unit u is class u, whatever its place in the dictionary."""
     numbers = [int(symbol) for symbol, _ in units.rows if symbol.isdecimal() and len(symbol) < 7]
     if not numbers:
         raise UserError(f"{settings.vocab_filename}, the vocab_filename, must list the units as numbers.")

@@ -5,16 +5,17 @@ from typing import ClassVar
 
 from unitjax.core.options import options
 from unitjax.data.pairs import DataConfig
-from unitjax.models.configs.transformer import LossConfig
+from unitjax.models.configs.transformer import LossConfig as LossConfig
 from unitjax.models.configs.transformer import TextModelConfig as ModelConfig
-from unitjax.tasks.config import Commands, TaskConfig
+from unitjax.tasks.config import Commands
+from unitjax.tasks.sequence_config import SequenceConfig
 from unitjax.tasks.translation.flags import COMMANDS
 from unitjax.training.config import OptimizerConfig as OptimizerConfig
 from unitjax.training.config import TrainConfig as TrainConfig
 
 
 @options
-class Config(TaskConfig):
+class Config(SequenceConfig):
     """The options of a run, by group."""
 
     task: ClassVar[str] = "translation"
@@ -22,4 +23,3 @@ class Config(TaskConfig):
 
     data: DataConfig = dataclasses.field(default_factory=DataConfig)
     model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
-    loss: LossConfig = dataclasses.field(default_factory=LossConfig)

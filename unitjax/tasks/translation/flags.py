@@ -3,13 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from unitjax.core.options import (
-    changed_values,
-    options,
-)
-from unitjax.data.preparation.options import (
-    PairPreparation,
-)
+from unitjax.core.options import changed_values, options
+from unitjax.data.preparation.options import PairPreparation
 from unitjax.tasks.config import Commands
 from unitjax.tasks.sequence_flags import SequenceEvaluation, SequenceGeneration
 

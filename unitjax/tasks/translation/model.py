@@ -3,19 +3,23 @@
 import functools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from unitjax.core.errors import UserError
 from unitjax.core.files import in_groups, json_line
 from unitjax.data import pairs
 from unitjax.data.pairs import Sentences
 from unitjax.tasks.sequence_flags import SequenceGeneration
-from unitjax.tasks.sequence_model import SequenceModel, numbered
+from unitjax.tasks.sequence_model import Input, SequenceModel, numbered
 from unitjax.tasks.trained_model import as_list
+from unitjax.tasks.translation import Config
+from unitjax.tasks.translation.task import Translation
 
 
 class TranslationModel(SequenceModel):
-    """Its inputs are sentences, tokenised as its training data was."""
+    """Translates sentences, which must be tokenised as its training data was."""
+
+    task: Translation
+    config: Config
 
     def output_lines(self, path: Path, options: SequenceGeneration) -> Iterator[str]:
         prefixes = options.read_prefixes(sum(1 for _ in pairs.input_lines(path))) if options.prefixes else None
@@ -34,9 +38,11 @@ class TranslationModel(SequenceModel):
                 else:
                     yield hypotheses[0].text
 
-    def _sources(self, inputs: Sequence[Any], options: dict[str, Any]) -> Sentences:
-        texts = as_list(inputs)
-        if not all(isinstance(text, str) for text in texts):
+    def _sources(self, inputs: Sequence[Input], target_lang: str | None) -> Sentences:
+        if target_lang:
+            raise UserError("target_lang has no effect: this model has no language tags.")
+        given = as_list(inputs)
+        if len(texts := [text for text in given if isinstance(text, str)]) < len(given):
             raise UserError("Each sentence must be a string.")
         return Sentences.encode(texts, self.dictionaries["source"], lambda index: f"Sentence {index + 1}")
 

@@ -4,8 +4,8 @@ import itertools
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 from flax import nnx
 
 from unitjax.analysis import scoring
@@ -18,6 +18,8 @@ from unitjax.data.pairs import DataConfig, Pair, Sentences
 from unitjax.interop import direction, transformer
 from unitjax.interop.fairseq import FairseqCheckpoint, Languages
 from unitjax.models.encoder_decoder import EncoderDecoder, TokenDecoder, TokenEncoder
+from unitjax.models.losses import Metrics
+from unitjax.tasks import translation
 from unitjax.tasks.base import Assets, dictionary_assets, manifest
 from unitjax.tasks.sequence import SequenceTask
 from unitjax.tasks.translation import Config, ModelConfig
@@ -29,12 +31,14 @@ _SIDES = ("source", "target")
 _ORIGIN = "the model's dictionary"
 
 
-class Translation(SequenceTask):
+class Translation(SequenceTask[Config]):
+    """Translation with a Transformer, from parallel text or fairseq's binarised pairs."""
+
     Config = Config
     blank_size = 1  # the end symbol
 
     @classmethod
-    def gather_assets(cls, config: Any, inherited: Assets | None) -> Assets:
+    def gather_assets(cls, config: translation.Config, inherited: Assets | None) -> Assets:
         data, folder = config.data, config.data.folder(generated.language_pair)
         pair = pairs.infer_pair(folder, data.train_subset, data.source_lang, data.target_lang)
         if inherited and not (data.source_lang or data.target_lang) and list(pair[::-1]) == inherited["languages"]:
@@ -93,10 +97,10 @@ class Translation(SequenceTask):
             lambda: [join_subwords(line, data.post_process) for line in pairs.written_lines(targets)],
         )
 
-    def decode(self, ids: Any) -> str:
+    def decode(self, ids: np.ndarray) -> str:
         return join_subwords(super().decode(ids), self.config.data.post_process)
 
-    def score(self, outputs: Sequence[str], references: Sequence[str], tokenizer: str | None) -> dict[str, Any]:
+    def score(self, outputs: Sequence[str], references: Sequence[str], tokenizer: str | None) -> Metrics:
         untokenized = self.config.data.post_process == "sentencepiece"
         return scoring.bleu(outputs, references, tokenizer or ("13a" if untokenized else "none"))
 
@@ -109,8 +113,8 @@ class Translation(SequenceTask):
         return Pair(*self.assets["languages"])
 
 
-def _open(data: DataConfig, split: str, pair: Pair) -> tuple[list[Any], list[Any]]:
-    """Only the training split has numbered shards: fairseq-preprocess names a second test set test1."""
+def _open(data: DataConfig, split: str, pair: Pair) -> tuple[list[corpus.Shard], list[corpus.Shard]]:
+    """Opens both sides of a split. Only training has shards: fairseq-preprocess names a second test set test1."""
     folder = data.folder(generated.language_pair)
     sides = pairs.open_sides(folder, split, pair, data.dataset_impl, sharded=split == data.train_subset)
     for language, shards in zip(pair, sides, strict=True):

@@ -6,7 +6,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TypeVar, Unpack
 
 import numpy as np
 
@@ -15,19 +15,29 @@ from unitjax.core.files import PathLike, in_groups
 from unitjax.core.options import changed_values
 from unitjax.data.formats.lexicon import read_entries
 from unitjax.data.text_to_unit import speaker_pool
-from unitjax.tasks import loading, registry
+from unitjax.tasks import keywords, loading
+from unitjax.tasks.g2p.model import PhonemeModel
 from unitjax.tasks.text_to_unit.flags import ChainOptions, Prosody
+from unitjax.tasks.text_to_unit.model import UnitModel
+from unitjax.tasks.trained_model import TrainedModel
 
 log = logging.getLogger(__name__)
+
+M = TypeVar("M", bound=TrainedModel)
 
 _SENTENCES_AT_ONCE = 1024
 _SPOKEN = "#%&@"  # Unicode calls these punctuation
 
 
+@keywords.with_defaults_of(ChainOptions)
 def text_to_units(
-    sentences: Iterable[str], model: Any, lexicon: PathLike | None = None, g2p: Any = None, **options: Any
+    sentences: Iterable[str],
+    model: UnitModel | PathLike,
+    lexicon: PathLike | None = None,
+    g2p: PhonemeModel | PathLike | None = None,
+    **options: Unpack[keywords.TextToUnits],
 ) -> Iterator[str]:
-    """A line of units for each sentence, as they are read. The options are those of `ChainOptions`.
+    """Yields a line of units for each sentence, as they are read. The options are those of `ChainOptions`.
 
     `model` and `g2p` are loaded models or their checkpoints.
     """
@@ -39,10 +49,17 @@ def text_to_units(
 class Chain:
     """Turns sentences into lines of units. A phone that the model lacks matters only once a sentence needs it."""
 
-    def __init__(self, model: Any, lexicon: PathLike | None, g2p: Any, options: ChainOptions):
+    def __init__(
+        self,
+        model: UnitModel | PathLike,
+        lexicon: PathLike | None,
+        g2p: PhonemeModel | PathLike | None,
+        options: ChainOptions,
+    ):
         if not (lexicon or g2p):
             raise UserError("Give a lexicon, a g2p model or both.")
-        self._model, self._g2p, self._options = _loaded(model, "text_to_unit"), g2p and _loaded(g2p, "g2p"), options
+        self._model, self._options = _loaded(model, UnitModel, "text_to_unit"), options
+        self._g2p = _loaded(g2p, PhonemeModel, "g2p") if g2p else None
         self._prosody = {name: value for name, value in changed_values(options).items() if hasattr(Prosody, name)}
         entries = read_entries(Path(lexicon).expanduser()) if lexicon else []
         self._lexicon = {" ".join(_key(entry.graphemes).split()): entry for entry in reversed(entries)}
@@ -107,7 +124,7 @@ class Chain:
         )
 
     def _words(self, sentence: str) -> list[str]:
-        """Punctuation goes, and compounds are split, unless the lexicon has the word or phrase as it is written."""
+        """Splits a sentence into words, without punctuation or compounds unless the lexicon has them as written."""
         words: list[str] = []
         tokens, start = _key(sentence).split(), 0
         while start < len(tokens):
@@ -135,17 +152,17 @@ class Chain:
         separator = " " if self._g2p.task.phonemes.kind == "char" else ""
         return {
             word: self._phones(separator.join(x))
-            for word, x in zip(spelled, self._g2p.generate(spelled.values()), strict=True)
+            for word, x in zip(spelled, self._g2p.generate(list(spelled.values())), strict=True)
         }
 
     def _phones(self, text: str) -> str:
         return re.sub(r"(?<=[^\s0-9])[0-9](?!\S)", "", text) if self._options.strip_stress else text
 
-    def _row(self, words: list[str], random: np.random.Generator) -> dict[str, Any]:
+    def _row(self, words: list[str], random: np.random.Generator) -> dict[str, object]:
         options = self._options
         pauses = [*(random.random(len(words) - 1) < options.sil_prob), options.surround]
         phones = [f"{word} {options.silence}" if pause else word for word, pause in zip(words, pauses, strict=True)]
-        row: dict[str, Any] = {"tgt_text": " ".join([options.silence] * options.surround + phones)}
+        row: dict[str, object] = {"tgt_text": " ".join([options.silence] * options.surround + phones)}
         if options.target_lang:
             row["tgt_lang"] = options.target_lang
         if (
@@ -163,8 +180,8 @@ def _key(text: str) -> str:
     return unicodedata.normalize("NFC", text).replace("\u2019", "'").lower()
 
 
-def _loaded(model: Any, task: str) -> Any:
+def _loaded(model: TrainedModel | PathLike, kind: type[M], task: str) -> M:
     loaded = loading.load(model) if isinstance(model, str | os.PathLike) else model
-    if not isinstance(loaded, registry.find(task).model):
+    if not isinstance(loaded, kind):
         raise UserError(f"{model} is a {loaded.config.task} model, where a {task} model is needed.")
     return loaded
