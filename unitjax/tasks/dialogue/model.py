@@ -224,7 +224,7 @@ class DialogueModel(TrainedModel):
                 raise UserError(f"context_window must leave room within the model's {self.context} positions.")
             if config.shorten_method == "none":  # otherwise smaller blocks would also mean shorter lines
                 config = dataclasses.replace(config, tokens_per_sample=min(config.tokens_per_sample, room))
-        frames, _ = self.open_split(data, split, **overrides)
+        frames, _ = self.open_split(data, split, overrides)
         blocks = config.blocks(frames, split, self.config.train.seed, context_window, self.context)
         budget = max_tokens or max(runtime.inference_frames(), self.context * self._mesh.size)
         skip = config.skip_invalid_size_inputs_valid_test
@@ -234,9 +234,11 @@ class DialogueModel(TrainedModel):
         warn_if_guessing(self._origin, *self.task.nll_and_symbols(metrics))
         return metrics
 
-    def open_split(self, data: PathLike | None, split: str, **overrides: object) -> tuple[Corpus, Units]:
+    def open_split(
+        self, data: PathLike | None, split: str, overrides: Mapping[str, object] | None = None
+    ) -> tuple[Corpus, Units]:
         """Opens a split in the model's ids. It also returns the units' metadata, which must agree with the model's."""
-        config = self._data(data, **overrides)
+        config = self._data(data, **overrides or {})
         folder, *others = config.folders()
         if data and others:
             log.warning("Only the first folder, %s, is read.", folder)
