@@ -1,7 +1,6 @@
 """The programs of a config for hardware that is not there: shapes in, lowered or compiled code out."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
@@ -15,18 +14,18 @@ from unitjax.training.optimizer import Optimizer
 from unitjax.training.step import BATCH, abstract_state, compile_update
 
 
-def dialogue_for(config, backend_type, kernel="auto"):
+def dialogue_for(config, backend):
     dictionary = Dictionary((str(unit), 1) for unit in range(500))
     assets = dictionary_assets(dict.fromkeys(["unitA", "unitB"], dictionary))
-    return Dialogue(config, assets, backend_type(jnp.dtype("bfloat16"), kernel))
+    return Dialogue(config, assets, backend)
 
 
 def shaped(tree, mesh, spec=EVERYWHERE):
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, spec)), tree)
 
 
-def update_and_arguments(config, mesh, backend_type, kernel="auto"):
-    task, data, train = dialogue_for(config, backend_type, kernel), config.data, config.train
+def update_and_arguments(config, mesh, backend):
+    task, data, train = dialogue_for(config, backend), config.data, config.train
     optimizer = Optimizer(config.optimizer, train.max_update, task.optimizer)
     state = abstract_state(task.abstract_model.shapes, optimizer, mesh, sharded=train.fully_sharded)
     layout = Layout(mesh.size, tuple(range(mesh.size)), train.update_freq)
@@ -34,5 +33,5 @@ def update_and_arguments(config, mesh, backend_type, kernel="auto"):
     tokens = np.zeros((1, 2, data.tokens_per_sample), np.int32)
     one = run_targets(tokens, tokens, delayed=True, cap=None)
     batch = {name: np.broadcast_to(array, rows.shape + array.shape[1:]) for name, array in one.items()} | {"row": rows}
-    update = compile_update(task, optimizer, state)
+    update = compile_update(task, optimizer, state, scale_loss=backend.scales_loss)
     return update, (state, shaped(batch, mesh, BATCH), shaped(np.uint32(0), mesh))

@@ -14,7 +14,7 @@ import tyro
 
 import unitjax
 from unitjax.data.formats.manifest import table_text
-from unitjax.data.preparation.manifests import prepare_manifests
+from unitjax.tasks.speech_to_text.flags import Preparation
 
 WORDS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 UNITS = np.random.default_rng(0).integers(50, size=(len(WORDS), 12))
@@ -56,7 +56,7 @@ def write_data(recordings, folder):
         (folder / f"letters/{split}.tsv").write_text(table_text(letters))
     (folder / "config.yaml").write_text(SETTINGS)
     (folder / "multitask.yaml").write_text(MULTITASK)
-    list(prepare_manifests("speech_to_text", folder, ["train"], "config.yaml", 0, "multitask.yaml"))
+    list(Preparation(multitask_config_yaml="multitask.yaml").run(folder))
 
 
 def main(arguments):

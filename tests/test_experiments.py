@@ -16,7 +16,8 @@ import unitjax
 from experiments import ablation, attention_dropout, chaos, digits, interface_inputs, interfaces, phone2unit, scale
 from tests.support import DIALOGUE, TINY, tiny_config
 from unitjax.backend.plain import Backend
-from unitjax.models import layers
+from unitjax.models.layers.attention import attend
+from unitjax.models.layers.context import Context
 
 EXPERIMENTS = Path(__file__).parents[1] / "experiments"
 SIZES = {name: value for name, value in TINY.items() if name.startswith("model.decoder") or "tokens" in name}
@@ -73,8 +74,14 @@ def test_attention_dropout(shrunk, monkeypatch, capsys):
 
 
 def test_the_two_forms_of_attention_dropout_agree_without_dropout():
-    inputs = *np.random.default_rng(0).normal(size=(3, 1, 2, 5, 2, 4)).astype(np.float32), Backend()
-    plain, ours = attention_dropout.attention_with_a_mask_per_query, layers.attention
+    inputs = (
+        *np.random.default_rng(0).normal(size=(3, 1, 2, 5, 2, 4)).astype(np.float32),
+        Backend(),
+        Context(),
+        0.0,
+        None,
+    )
+    plain, ours = attention_dropout.attention_with_a_mask_per_query, attend
     np.testing.assert_allclose(*jax.jit(lambda: (plain(*inputs)[0], ours(*inputs)[0]))(), atol=1e-5)
 
 

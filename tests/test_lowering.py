@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import AbstractMesh, AxisType
@@ -19,7 +20,7 @@ from unitjax.decode.driver import Driver
 from unitjax.decode.rules import Rules
 from unitjax.models.ensembles import DialogueEnsemble
 
-TARGETS = [("tpu", TpuBackend, "auto"), ("cuda", GpuBackend, "blockwise")]
+TARGETS = [("tpu", TpuBackend(jnp.bfloat16)), ("cuda", GpuBackend(jnp.bfloat16, "blockwise"))]
 
 
 def mesh_of(devices):
@@ -34,25 +35,27 @@ def lowered(function, target, *arguments, **static):
     return exported
 
 
-@pytest.mark.parametrize(("target", "backend", "kernel"), TARGETS)
+@pytest.mark.parametrize(("target", "backend"), TARGETS)
 @pytest.mark.parametrize("name", ["dgslm_base", "dgslm_big"])
-def test_the_update_lowers(name, target, backend, kernel):
-    update, arguments = update_and_arguments(unitjax.load_config(name), mesh_of(8), backend, kernel)
+def test_the_update_lowers(name, target, backend):
+    update, arguments = update_and_arguments(unitjax.load_config(name), mesh_of(8), backend)
     assert lowered(update, target, *arguments).nr_devices == 8
 
 
 def test_the_big_model_lowers_fully_sharded_over_256_tpu_devices():
     changes = {"train.fully_sharded": True, "data.max_tokens": 256 * 6144, "train.update_freq": 1}
-    update, arguments = update_and_arguments(unitjax.load_config("dgslm_big", changes), mesh_of(256), TpuBackend)
+    update, arguments = update_and_arguments(
+        unitjax.load_config("dgslm_big", changes), mesh_of(256), TpuBackend(jnp.bfloat16)
+    )
     assert lowered(update, "tpu", *arguments).nr_devices == 256
     leaves = jax.tree.leaves(arguments[0])
     assert sum(np.prod(x.sharding.shard_shape(x.shape)) for x in leaves) < sum(x.size for x in leaves) / 150
 
 
-@pytest.mark.parametrize(("target", "backend", "kernel"), TARGETS)
+@pytest.mark.parametrize(("target", "backend"), TARGETS)
 @pytest.mark.parametrize("name", ["dgslm_base", "dgslm_big"])
-def test_each_decoder_lowers_as_one_program(name, target, backend, kernel):
-    task, mesh = dialogue_for(unitjax.load_config(name), backend, kernel), mesh_of(4)
+def test_each_decoder_lowers_as_one_program(name, target, backend):
+    task, mesh = dialogue_for(unitjax.load_config(name), backend), mesh_of(4)
     rules = Rules(np.ones((2, 504), bool), np.ones(2, np.float32), np.float32(1))
     decoder = Driver(lambda params, batch, temperature: DialogueEnsemble([task.bind(params)]), [], rules, mesh)
     rows = {"given": np.zeros((4, 2, 2048), "i4"), "known": np.zeros(4, "i4"), "total": np.zeros(4, "i4")}
@@ -78,7 +81,8 @@ from unitjax.backend.cpu import CpuBackend
 from unitjax.backend.sharding import device_mesh
 changes = {{"data.tokens_per_sample": 1000, "data.max_tokens": 4000, "train.fully_sharded": {sharded}}}
 changes |= {{"model.dropout": 0.1, "model.decoder_layers": 2, "model.checkpoint_activations": {sharded}}}
-update, arguments = update_and_arguments(unitjax.load_config("dgslm", changes), device_mesh(), CpuBackend)
+config = unitjax.load_config("dgslm", changes)
+update, arguments = update_and_arguments(config, device_mesh(), CpuBackend(jax.numpy.bfloat16))
 print(update.lower(*arguments).compile().as_text())
 """
     env = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}

@@ -29,7 +29,7 @@ class Arguments:
     """Frames that the encoder reads at once; by default as for the centroids (5000 for km.bin), or else 1024."""
     corpus: OmitArgPrefixes[CorpusOptions] = dataclasses.field(default_factory=CorpusOptions)
     precision: Precision = "auto"
-    """The type of matrix products' operands; auto is bfloat16 where that is faster."""
+    """The type of matrix products' operands; auto is the fastest that the hardware has."""
     attention_kernel: Kernel = "auto"
     """auto is cudnn on a GPU, splash on a TPU, and otherwise blockwise."""
 

@@ -200,8 +200,8 @@ def test_the_loop_fetches_nothing_between_logs_and_only_waits_for_the_update_bef
         def __init__(self, stats):
             self.stats, self.step = stats, 1 + events.count("update")
 
-    def watched(*arguments):
-        update = compile_update(*arguments)
+    def watched(*arguments, **options):
+        update = compile_update(*arguments, **options)
 
         def call(*inputs):
             state, stats = update(*inputs)
@@ -261,3 +261,14 @@ def test_schedules(scheduler, expected):
     config = OptimizerConfig(lr=1, lr_scheduler=scheduler, warmup_updates=10, warmup_init_lr=0.2)
     rates = [learning_rate(config, np.int32(done), 70) for done in (0, 5, 10, 40, 70)]
     np.testing.assert_allclose(rates, [0.2, 0.6, 1, *expected], atol=1e-3)
+
+
+def test_float16_follows_float32_lowers_a_scale_that_overflows_and_resumes_exactly(unbroken, tmp_path, monkeypatch):
+    monkeypatch.setattr("unitjax.training.step.INITIAL_SCALE", 2.0**24)
+    half = {"train.precision": "float16"}
+    unitjax.fit(tiny_config(half), tmp_path / "whole")
+    unitjax.fit(tiny_config(half | {"train.max_update": 4}), tmp_path / "parts")
+    unitjax.fit(tiny_config(half), tmp_path / "parts")
+    assert_same_weights(tmp_path / "parts/latest", tmp_path / "whole/latest")
+    assert 1 < read_checkpoint(tmp_path / "whole/latest").manifest["loss_scale"] < 2.0**24
+    np.testing.assert_allclose(losses(tmp_path / "whole"), losses(unbroken), rtol=0.01)

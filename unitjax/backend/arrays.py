@@ -2,20 +2,23 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
+
+Size = TypeVar("Size", int, Array)
 
 
-def precision_for(dtype: Any) -> lax.Precision | None:
+def precision_for(dtype: DTypeLike) -> lax.Precision | None:
     """The setting under which a product uses all the bits of `dtype`. Accelerators otherwise round float32."""
     return lax.Precision.HIGHEST if dtype == jnp.float32 else None
 
 
-def product(equation: str, left: Array, right: Array, dtype: Any) -> Array:
+def product(equation: str, left: Array, right: Array, dtype: DTypeLike) -> Array:
     """An einsum with operands in `dtype` and sums in float32."""
     operands = left.astype(dtype), right.astype(dtype)
     return jnp.einsum(equation, *operands, precision=precision_for(dtype), preferred_element_type=jnp.float32)
@@ -35,11 +38,16 @@ def row_sums(x: Array) -> Array:
 
 
 def to_bits(x: Array) -> Array:
-    """The same bits as integers. On a CPU, XLA widens a whole bfloat16 array in order to move any part of it."""
-    return lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}"))
+    """The same bits as integers. On a CPU, XLA widens a whole bfloat16 array in order to move any part of it.
+
+    float16 stays as it is, since `from_bits` could not tell it from bfloat16.
+    """
+    return x if x.dtype == jnp.float16 else lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}"))
 
 
 def from_bits(bits: Array) -> Array:
+    if bits.dtype == jnp.float16:
+        return bits
     return lax.bitcast_convert_type(bits, {2: jnp.bfloat16, 4: jnp.float32}[bits.dtype.itemsize])
 
 
@@ -67,7 +75,7 @@ class Taps(NamedTuple):
     dilation: int = 1
     valid: bool = False  # only windows that lie inside the input
 
-    def frames(self, time: Any) -> Any:
+    def frames(self, time: Size) -> Size:
         return (time - 1 - self.valid * self.dilation * (self.kernel - 1)) // self.stride + 1
 
     def gather(self, x: Array, count: int, frames: int) -> Array:

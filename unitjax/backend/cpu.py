@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from unitjax.backend.arrays import Taps, from_bits, moved, product, row_sums, to_bits
 from unitjax.backend.blockwise import Softmax, absorb_keys, blockwise_attention
@@ -101,15 +102,15 @@ _relu.defjvps(lambda tangent, out, x: jnp.where(to_bits(out) != 0, tangent, 0))
 
 # JAX's own derivative would multiply float32 gradients, at half the speed or less.
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
-def _project(x: Array, weight: Array, dtype: Any) -> Array:
+def _project(x: Array, weight: Array, dtype: DTypeLike) -> Array:
     return product("mi,oi->mo", x, weight, dtype)
 
 
-def _project_forward(x: Array, weight: Array, dtype: Any) -> tuple[Array, tuple[Array, Array]]:
+def _project_forward(x: Array, weight: Array, dtype: DTypeLike) -> tuple[Array, tuple[Array, Array]]:
     return _project(x, weight, dtype), (x, weight)
 
 
-def _project_backward(dtype: Any, saved: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
+def _project_backward(dtype: DTypeLike, saved: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
     x, weight = saved
     x_gradient = product("mo,oi->mi", gradient, weight, dtype)
     if dtype == jnp.float32 or rows_are_spread():

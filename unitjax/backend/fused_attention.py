@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+SPLASH_BLOCK = 128  # the fewest frames that the TPU's kernel takes at a time
+
 
 def cudnn_attention(queries: Array, keys: Array, values: Array, lengths: Array | None) -> Array:
     """cuDNN's kernel for NVIDIA GPUs. Its gradient needs even lengths, so a frame is added that the mask hides."""
@@ -46,4 +48,4 @@ def splash_attention(queries: Array, keys: Array, values: Array, lengths: Array 
 
 def _splash_block(time: int) -> int:
     """The largest block size that adds at most an eighth of padding."""
-    return next((block for block in (512, 256) if -time % block <= time // 8), 128)
+    return next((block for block in (512, 256) if -time % block <= time // 8), SPLASH_BLOCK)

@@ -42,7 +42,7 @@ def with_tuned_gradient(tuned: Operation, plain: Operation, *inputs: Array, cons
         @forward.defjvp
         def _(primals: Any, tangents: Any) -> Any:
             output, saved = forward(*primals)
-            return (output, saved), (tangent(*primals[:2], saved, tangents[0]), [*map(_zero_tangent, saved)])
+            return (output, saved), (tangent(primals[0], primals[1], saved, tangents[0]), [*map(_zero_tangent, saved)])
 
         def tuned_gradient(inputs: Any, constants: Any, saved: Any, d_output: Array) -> Any:
             return jax.tree.unflatten(pullback_trees[0], saved)(d_output)

@@ -12,10 +12,11 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from unitjax.backend.arrays import Taps, precision_for, product
 from unitjax.backend.blockwise import absorb_keys, blockwise_attention
-from unitjax.backend.fused_attention import cudnn_attention, splash_attention
+from unitjax.backend.fused_attention import SPLASH_BLOCK, cudnn_attention, splash_attention
 from unitjax.backend.gradients import with_tuned_gradient
 from unitjax.core.options import Kernel
 
@@ -29,7 +30,7 @@ Layer = Callable[..., tuple[Array, Any]]
 class Backend:
     """How a model computes, as opposed to what. Products have operands of `dtype`, and give float32."""
 
-    dtype: Any = jnp.float32
+    dtype: DTypeLike = jnp.float32
     kernel: Kernel = "auto"
 
     native_kernel: ClassVar[str] = "blockwise"  # what "auto" means
@@ -44,6 +45,11 @@ class Backend:
     def guessed_frames(cls, samples: int) -> int:
         """How many frames a pass of sampling scores at once, with this many samples side by side."""
         return 5
+
+    @property
+    def scales_loss(self) -> bool:
+        """Whether training must scale the loss, to keep small gradients within the range of `dtype`."""
+        return self.dtype == jnp.float16
 
     def linear(self, x: Array, weight: Array) -> Array:
         """[..., in] times a weight [out, in], to [..., out]."""
@@ -85,7 +91,10 @@ class Backend:
             "cudnn": cudnn_attention,
             "splash": functools.partial(splash_attention, emulate=self.native_kernel != "splash"),
         }
-        kernel = kernels[choose_kernel(self, queries.shape[-1], keys_per_frame)]
+        name = choose_kernel(self, queries.shape[-1], keys_per_frame)
+        if name == "splash" and self.kernel == "auto" and keys.shape[1] < SPLASH_BLOCK:  # it would be mostly padding
+            return dense_attention(queries, keys, values, lengths)
+        kernel = kernels[name]
         return with_tuned_gradient(kernel, dense_attention, queries, keys, values, constants=(lengths,))
 
     def attend_blockwise(self, queries: Array, keys: Array, values: Array, lengths: Array | None) -> Array:
@@ -115,7 +124,7 @@ def dense_attention(queries: Array, keys: Array, values: Array, lengths: Array |
         visible = jnp.arange(time)[:, None] >= places // (len(places) // time)
     else:
         visible = places < lengths[:, None, None, None]
-    softmax = absorb_keys(None, *(x.swapaxes(1, 2) for x in (queries, keys, values)), visible)
+    softmax = absorb_keys(None, queries.swapaxes(1, 2), keys.swapaxes(1, 2), values.swapaxes(1, 2), visible)
     return (softmax.weighted / softmax.total).swapaxes(1, 2).astype(queries.dtype)
 
 
@@ -126,8 +135,10 @@ def choose_kernel(backend: Backend, width: int, keys_per_frame: int) -> str:
     obstacle = None
     if wanted != "blockwise" and keys_per_frame > 1:
         obstacle = "cannot attend to several channels at once"
-    elif wanted == "cudnn" and (backend.dtype != jnp.bfloat16 or width % 8 or width > 128):
-        obstacle = "needs bfloat16 and a head size that is a multiple of 8, up to 128"
+    elif wanted == "cudnn" and (backend.dtype == jnp.float32 or width % 8 or width > 128):
+        obstacle = "needs 16-bit products and a head size that is a multiple of 8, up to 128"
+    elif wanted == "splash" and backend.dtype != jnp.bfloat16:
+        obstacle = "rounds its products to bfloat16"
     log.info("Attention kernel: %s", f"blockwise ({wanted} {obstacle})" if obstacle else wanted)
     return "blockwise" if obstacle else wanted
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import logging
 import os
 import platform
 from collections.abc import Callable, Iterable, Iterator
@@ -15,11 +16,14 @@ import numpy as np
 
 from unitjax.backend.accelerators import GpuBackend, TpuBackend
 from unitjax.backend.cpu import CpuBackend
+from unitjax.backend.installed import accelerator_extra
 from unitjax.backend.plain import Backend
 from unitjax.backend.sharding import from_every_host, unstack
 from unitjax.core.cache import compiled_folder
 from unitjax.core.errors import UserError, suggestion
 from unitjax.core.options import Kernel, Precision
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -28,7 +32,7 @@ B = TypeVar("B", bound="_Indexed")
 _SMALL_ACCELERATOR_BYTES = 2**33
 _TRAINING_BYTES = 16  # for a parameter, its gradient and its two moments, in float32
 _CPU_WORKING_BYTES = 2**30
-_BACKENDS = {"cpu": CpuBackend, "gpu": GpuBackend, "tpu": TpuBackend}
+BACKENDS = {"cpu": CpuBackend, "gpu": GpuBackend, "tpu": TpuBackend}
 
 
 class _Indexed(Protocol):
@@ -40,7 +44,7 @@ class _Indexed(Protocol):
 
 def backend_type() -> type[Backend]:
     """The operations and sizes for the devices that JAX uses."""
-    return _BACKENDS.get(jax.default_backend(), Backend)
+    return BACKENDS.get(jax.default_backend(), Backend)
 
 
 def choose_backend(precision: Precision = "auto", kernel: Kernel = "auto") -> Backend:
@@ -52,20 +56,40 @@ def choose_backend(precision: Precision = "auto", kernel: Kernel = "auto") -> Ba
     if kernel == "auto" and jax.default_backend() == "gpu" and not _has_cudnn_attention():
         kernel = "blockwise"
     if precision == "auto":
-        precision = "bfloat16" if _bfloat16_is_faster() else "float32"
+        precision = _fastest_precision()
+    _warn_of_unused_accelerator()
     return backend_type()(jnp.dtype(precision), kernel)
 
 
-def _has_cudnn_attention() -> bool:
+def _nvidia_generation() -> float:
+    """The GPU's compute capability: 7 for the first with tensor cores, 8 for Ampere. Other devices have 0."""
     device = jax.local_devices()[0]
-    return "cuda" in device.client.platform_version.lower() and float(device.compute_capability) >= 8
+    return float(device.compute_capability) if "cuda" in device.client.platform_version.lower() else 0
 
 
-def _bfloat16_is_faster() -> bool:
+def _has_cudnn_attention() -> bool:
+    return _nvidia_generation() >= 8
+
+
+def _fastest_precision() -> Precision:
     if jax.default_backend() == "cpu":
         description = Path("/proc/cpuinfo")
-        return description.exists() and "avx512_bf16" in description.read_text(encoding="utf-8")
-    return jax.default_backend() == "tpu" or _has_cudnn_attention()
+        has_bfloat16 = description.exists() and "avx512_bf16" in description.read_text(encoding="utf-8")
+    else:
+        has_bfloat16 = jax.default_backend() == "tpu" or _nvidia_generation() >= 8
+    return "bfloat16" if has_bfloat16 else "float16" if _nvidia_generation() >= 7 else "float32"
+
+
+@functools.cache
+def _warn_of_unused_accelerator() -> None:
+    """JAX falls back on the CPU without its plugin, or with one of another version."""
+    chosen = jax.config.values["jax_platforms"] == "cpu" or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if jax.default_backend() == "cpu" and not chosen and (extra := accelerator_extra()):
+        log.warning(
+            'This machine has a %s, but JAX is using the CPU. In unitjax\'s folder, run: pip install -e ".[%s]"',
+            "GPU" if extra == "cuda" else "TPU",
+            extra,
+        )
 
 
 def pass_frames() -> int | None:
@@ -132,8 +156,8 @@ def use_compile_cache() -> None:
     """Keeps compiled programs between runs, unless JAX's cache was already set up or turned off."""
     if jax.config.values["jax_compilation_cache_dir"] is not None:
         return
-    if jax.distributed.is_initialized() and jax.default_backend() == "cpu":
-        return  # under JAX 0.12.1, several CPU hosts hang in an update that came from the cache
+    if jax.distributed.is_initialized():
+        return  # only process 0 would write to its own, and hosts that compile different things wait for each other
     if folder := compiled_folder():
         jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)

@@ -29,7 +29,7 @@ class ModelArguments:
     config: str | None = None
     """For a model of your own: the file that defines it, as given to train."""
     precision: Precision = "auto"
-    """The type of matrix products' operands; auto is bfloat16 where that is faster."""
+    """The type of matrix products' operands; auto is the fastest that the hardware has."""
     attention_kernel: Kernel = "auto"
     """auto is cudnn on a GPU, splash on a TPU, and otherwise blockwise."""
 

@@ -27,7 +27,7 @@ Activation = Literal["relu", "gelu", "gelu_accurate", "gelu_fast", "swish", "tan
 Subwords = Literal["subword_nmt", "sentencepiece"]
 SampleRate = Annotated[int, pydantic.Field(ge=1000, le=384_000)]
 
-Precision = Literal["auto", "float32", "bfloat16"]
+Precision = Literal["auto", "float32", "bfloat16", "float16"]
 Kernel = Literal["auto", "blockwise", "cudnn", "splash"]
 
 

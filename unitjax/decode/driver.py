@@ -98,8 +98,5 @@ class Driver:
         prompts = Prompts(batch["given"], batch["known"], batch["total"], batch.get("shortest"))
         if prefill:
             return model, prompts, read_prompts(cast(PromptedModel, model), prompts, rules, hypotheses, prefill)
-        return (
-            model,
-            prompts,
-            blank_start(prompts, hypotheses, model.empty_cache(*prompts.given.shape[:2], slots), slots),
-        )
+        rows, channels, _ = prompts.given.shape
+        return model, prompts, blank_start(prompts, hypotheses, model.empty_cache(rows, channels, slots), slots)

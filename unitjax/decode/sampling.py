@@ -46,6 +46,7 @@ def sample(
     top_k: int | None = None,
     top_p: Array | float | None = None,
     chunk: int = CHUNK,
+    passes_per_check: int | None = None,
 ) -> tuple[Hypotheses, Any]:
     """The finished samples, and the cache. `frame_seeds` [B, K, T] are folded into the key to give each frame's draw.
 
@@ -79,7 +80,7 @@ def sample(
     def unfinished(carry: tuple[Hypotheses, Any]) -> Array:
         return (carry[0].length < prompts.total[:, None]).any()
 
-    return repeat_passes(unfinished, extend, (start.state, start.cache))
+    return repeat_passes(unfinished, extend, (start.state, start.cache), passes_per_check)
 
 
 def keep_likeliest(scores: Array, top_k: int | None, top_p: Array | float | None) -> Array:

@@ -137,9 +137,10 @@ class SequenceDecoder:
 
     def _ranked(self, found: Found, options: SearchOptions) -> list[Output]:
         outputs = []
+        frames, frame_scores = np.asarray(found.frames), np.asarray(found.frame_scores)
         for index in np.flatnonzero(found.exists & found.complete):
-            tokens = self._sampled(found.frames[index])[0].tokens
-            scores = found.frame_scores[index].T.ravel()[: len(tokens)]
+            tokens = self._sampled(frames[index])[0].tokens
+            scores = frame_scores[index].T.ravel()[: len(tokens)]
             outputs.append(Output(tokens, scores, options.normalized(float(scores.sum()), len(tokens))))
         return sorted(outputs, key=lambda output: -(output.score or 0))
 

@@ -63,13 +63,20 @@ class Chunk(NamedTuple):
     slots: Array  # [B, K, W]
 
 
-def repeat_passes(unfinished: Callable[[T], Array], extend: Callable[[T], T], state: T) -> T:
-    """A while loop that may test its condition only once in several passes. A pass past the end must change nothing.
+def repeat_passes(
+    unfinished: Callable[[T], Array], extend: Callable[[T], T], state: T, per_check: int | None = None
+) -> T:
+    """A while loop that may test its condition only once in several passes, by default as suits the hardware.
 
-    A GPU waits for the host at each test, but not within a loop of known length.
+    A pass past the end must change no result. A GPU waits for the host at each test, but not in a loop of known length.
     """
-    passes = backend_type().passes_per_check
-    return lax.while_loop(unfinished, lambda state: lax.fori_loop(0, passes, lambda _, x: extend(x), state), state)
+    per_check = per_check or backend_type().passes_per_check
+
+    def several(state: T) -> T:
+        with jax.named_scope("passes"):
+            return lax.fori_loop(0, per_check, lambda _, state: extend(state), state)
+
+    return lax.while_loop(unfinished, extend if per_check == 1 else several, state)
 
 
 def frames_at(frames: Array, times: Array, start: int) -> Array:

@@ -44,8 +44,17 @@ class StreamPrograms:
         ) -> Any:
             (seed, frame_seeds, top_p, top_k), start = draw, Start(state, jnp.zeros(()), cache)
             key = jax.random.key(seed)
+            # A pass past the end would write over the first slots, which the stream still needs.
             state, cache = sampling.sample(
-                bind(params, rules), prompts, rules, start, key, frame_seeds, top_k=top_k, top_p=top_p
+                bind(params, rules),
+                prompts,
+                rules,
+                start,
+                key,
+                frame_seeds,
+                top_k=top_k,
+                top_p=top_p,
+                passes_per_check=1,
             )
             return state.frames[0, 0], state.holds, cache
 

@@ -191,15 +191,16 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
                 _stored(state),
                 force=True,
                 metrics=None if loss is None else {"loss": loss},
-                custom_metadata=manifest | {"format": FORMAT_VERSION},
+                custom_metadata=manifest | {"format": FORMAT_VERSION, "loss_scale": float(state.loss_scale)},
             )
 
-    def restore(self, step: int, abstract: State) -> State:
+    def restore(self, step: int, abstract: State, loss_scale: float) -> State:
         with _explaining(f"Cannot read checkpoint {step} in {self._orbax.directory}"):
             stored = self._orbax.load_checkpointables(step, _stored(abstract))
         by_path = flatten_dict(stored.get("moments", {}))
         optimizer = jax.tree.map_with_path(lambda path, _: by_path[_names(path)], abstract.optimizer)
-        return State(jax.device_put(np.int32(step), abstract.step.sharding), stored["params"], optimizer)
+        scalars = jax.device_put((np.int32(step), np.float32(loss_scale)), abstract.step.sharding)
+        return State(scalars[0], stored["params"], optimizer, scalars[1])
 
     def raise_if_failed(self) -> None:
         with _explaining(self._failure):

@@ -44,7 +44,7 @@ class TrainConfig:
     finetune_from_model: Folder = None
     """Start from the weights of this run (its best step; RUN/latest for its latest), checkpoint or fairseq .pt file."""
     precision: Precision = "auto"
-    """The type of matrix products' operands; auto is bfloat16 where that is faster."""
+    """The type of matrix products' operands; auto is the fastest that the hardware has."""
     attention_kernel: Kernel = "auto"
     """auto is cudnn on a GPU, splash on a TPU, and otherwise blockwise."""
     fully_sharded: bool = False

@@ -15,7 +15,7 @@ from etils import epath
 from tqdm.auto import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
-from unitjax.backend.runtime import pass_frames, release_free_memory
+from unitjax.backend.runtime import choose_backend, pass_frames, release_free_memory
 from unitjax.backend.sharding import device_mesh, local_positions, place
 from unitjax.data.batching.pipeline import (
     Layout,
@@ -29,6 +29,7 @@ from unitjax.data.batching.pipeline import (
 from unitjax.models.parameters import AbstractModel, Params
 from unitjax.training.checkpoints import Saver, best_step, saved_steps
 from unitjax.training.config import OptimizerConfig, TrainConfig
+from unitjax.training.loss_scaling import INITIAL_SCALE
 from unitjax.training.metrics import MetricsLog
 from unitjax.training.optimizer import Optimizer
 from unitjax.training.preemption import StopRequests
@@ -82,7 +83,7 @@ def fit(job: Job, run: Run, config: TrainConfig, optimizer_config: OptimizerConf
     last = min(config.max_update, steps_in(job.training, config.max_epoch or config.max_update))
     optimizer = Optimizer(optimizer_config, last, job.optimizer)
     abstract = abstract_state(job.abstract_model.shapes, optimizer, mesh, sharded=config.fully_sharded)
-    update = compile_update(job.objective, optimizer, abstract)
+    update = compile_update(job.objective, optimizer, abstract, scale_loss=choose_backend(config.precision).scales_loss)
     evaluate, seed = Evaluator(job.objective, mesh, prefetch=job.prefetch), place(np.uint32(config.seed), mesh)
     layout = Layout(mesh.size, local_positions(mesh), config.update_freq, (pass_frames() or 0) * job.pass_scale)
     steps = range(run.step, max(last, run.step))
@@ -102,9 +103,10 @@ def fit(job: Job, run: Run, config: TrainConfig, optimizer_config: OptimizerConf
     with contextlib.ExitStack() as stack:
         stack.enter_context(stops)
         saver = stack.enter_context(Saver(run.path, config.keep_interval_updates))
-        state = (
-            saver.restore(run.step, abstract) if run.saved else _initial_state(job, optimizer, abstract, config.seed)
-        )
+        if run.saved:
+            state = saver.restore(run.step, abstract, run.saved.get("loss_scale", INITIAL_SCALE))
+        else:
+            state = _initial_state(job, optimizer, abstract, config.seed)
         _announce(state, steps, mesh.size)
         leader = jax.process_index() == 0
         record = stack.enter_context(MetricsLog(run.path, run.step)) if leader else None
