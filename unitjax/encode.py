@@ -8,6 +8,7 @@ from tyro.conf import OmitArgPrefixes
 
 from unitjax import cli
 from unitjax.audio.options import CorpusOptions
+from unitjax.backend.hosts import Hosts
 from unitjax.core.options import Count, EncoderWindow, Kernel, Precision, changed_values, options
 
 
@@ -32,24 +33,30 @@ class Arguments:
     """The type of matrix products' operands; auto is the fastest that the hardware has."""
     attention_kernel: Kernel = "auto"
     """auto is cudnn on a GPU, splash on a TPU, and otherwise blockwise."""
+    hosts: OmitArgPrefixes[Hosts] = dataclasses.field(default_factory=Hosts)
 
 
 def main() -> None:
     arguments = cli.parse(Arguments, "encode")
+    leader = arguments.hosts.join()
     from unitjax.audio.corpus import encode_corpus
     from unitjax.audio.encoder import load_encoder
+    from unitjax.backend.messages import failing_together
     from unitjax.data.formats.units import Units
 
-    earlier = Units.in_folder(arguments.output)
-    encoder = load_encoder(
-        arguments.encoder,
-        arguments.layer or earlier.layer,
-        arguments.centroids,
-        window=arguments.window or earlier.window,
-        precision=arguments.precision,
-        attention_kernel=arguments.attention_kernel,
-    )
+    with failing_together():
+        earlier = Units.in_folder(arguments.output)
+        encoder = load_encoder(
+            arguments.encoder,
+            arguments.layer or earlier.layer,
+            arguments.centroids,
+            window=arguments.window or earlier.window,
+            precision=arguments.precision,
+            attention_kernel=arguments.attention_kernel,
+        )
     result = encode_corpus(encoder, arguments.input, arguments.output, **changed_values(arguments.corpus))
+    if not leader:
+        return
     splits = " and ".join(f"{count:,} {name}" for name, count in result.recordings.items())
     print(f"Wrote {result.folder}: {splits} recordings, {result.frames:,} frames.")
     units = result.units

@@ -7,7 +7,7 @@ import soundfile
 
 import unitjax
 from tests.commands import call, snapshot
-from tests.support import DIALOGUE, VOCODER, audio_reference, read_json, read_jsonl
+from tests.support import DIALOGUE, VOCODER, audio_reference, read_json, read_jsonl, run
 from unitjax import UserError
 from unitjax.audio.vocoder import Vocoder
 from unitjax.data.formats.units import Units
@@ -44,6 +44,19 @@ def test_the_command_writes_a_file_for_each_record_whatever_its_name(tmp_path):
     samples, rate = soundfile.read(tmp_path / "out" / names[1])
     np.testing.assert_allclose(samples, unitjax.load_vocoder(VOCODER).vocode(records[1]), atol=1e-4)
     assert rate == 16000
+
+
+def test_records_that_share_batches_on_several_devices_are_each_fairseqs(tmp_path):
+    first, second = audio_reference()["code"].tolist()
+    stereo = {"unitA": " ".join(map(str, first)), "unitB": " ".join(map(str, second))}
+    long = {"unitA": " ".join(map(str, first + second + first))}
+    (tmp_path / "in").write_text("".join(json.dumps(record) + "\n" for record in (stereo, long, {"unit": ""}, stereo)))
+    run("vocode", "--input=in", "--output=out", f"--vocoder={VOCODER}", devices=3, cwd=tmp_path)
+    before, longer, empty, after = (soundfile.read(path)[0] for path in sorted(tmp_path.glob("out/*.wav")))
+    for samples in (before, after):
+        np.testing.assert_allclose(samples[::7], audio_reference()["stereo_every_7th"], atol=1e-4)
+    assert (len(longer), len(empty)) == (900 * 320, 0)
+    np.testing.assert_allclose(longer[-200 * 320 :], before[-200 * 320 :, 0], atol=1e-4)
 
 
 def test_what_the_vocoder_cannot_speak_is_refused(tmp_path):
@@ -95,10 +108,10 @@ def test_a_folder_of_audio_is_that_of_one_whole_run(tmp_path, monkeypatch):
     (tmp_path / "out/0009.wav").write_text("mine")
     before, write = snapshot(tmp_path / "out"), Vocoder._write
 
-    def write_one(self, rows, path):
+    def write_one(self, rows, samples, path):
         if path.name != "0001.wav":
             raise KeyboardInterrupt
-        write(self, rows, path)
+        write(self, rows, samples, path)
 
     with pytest.raises(UserError, match="line 2: '99'"):
         vocode(tmp_path, {"unit": "3"}, {"unit": "99"})

@@ -3,18 +3,23 @@
 import contextlib
 import dataclasses
 import hashlib
+import itertools
 import logging
+import secrets
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, cast
 
+import jax
 import numpy as np
 from jaxtyping import Int
 from tqdm.auto import tqdm
 
-from unitjax.audio.encoder import Encoder
+from unitjax.audio.batches import groups_of_size
+from unitjax.audio.encoder import Blocks, Encoder
 from unitjax.audio.options import CorpusOptions
 from unitjax.audio.splits import SPLITS, Splits, label, write_share
+from unitjax.backend.messages import exchange, failing_together, stop_if_another_failed
 from unitjax.core.errors import Unreadable, UserError, optional
 from unitjax.core.files import PathLike
 from unitjax.core.options import Marks, refuse_set
@@ -30,6 +35,7 @@ log = logging.getLogger(__name__)
 _PARTS = ".encoded"  # each recording's result, so that a second run does only what is new
 _RECORD = f"{_PARTS}/splits.json"
 _FITTING = ("clusters", "kmeans_frames", "seed")
+_GROUP_BATCHES = 8  # the least work, in batches, of a group of recordings that one host encodes together
 _EXCERPT = 512  # frames: short, so that the sample for k-means comes from many places
 
 
@@ -56,7 +62,7 @@ def encode_corpus(
 ) -> Encoded:
     """Encodes a folder or a wav2vec manifest. The options are those of `CorpusOptions`; the same call resumes.
 
-    An encoder without centroids gets those of `output`, or else new ones.
+    An encoder without centroids gets those of `output`, or else new ones. On several hosts, all must call this.
     """
     settings = CorpusOptions(
         speaker_files=cast(Marks, speaker_files),
@@ -66,12 +72,43 @@ def encode_corpus(
         seed=seed,
     )
     folder = Path(output).expanduser()
-    recordings, skipped = find_recordings(Path(audio).expanduser(), settings.speaker_files), list[str]()
-    count, seconds = survey(recordings, skipped=skipped)
+    with failing_together():
+        encoder.keep_to_this_host()
+        recordings, skipped = find_recordings(Path(audio).expanduser(), settings.speaker_files), list[str]()
+        count, seconds = survey(recordings, skipped=skipped)
+        _check_hosts_agree(encoder, seconds)
+        if jax.process_index() == 0:
+            result = _write_corpus(encoder, seconds, count, folder, settings, skipped)
+            exchange([result.recordings, result.frames, result.units.silent_units, skipped])
+            return result
+        _check_shared(folder)
+        _encode_on_all_hosts(encoder, seconds, count, folder, skipped)
+        sizes, frames, silent, skipped = exchange()[0]
+        encoder.units = dataclasses.replace(encoder.units, silent_units=tuple(silent))
+        return Encoded(folder, sizes, frames, encoder.units, skipped)
+
+
+def _check_hosts_agree(encoder: Encoder, seconds: dict[Recording, float]) -> None:
+    units, lengths = encoder.units, [(recording.name, length) for recording, length in seconds.items()]
+    summary = ascii([lengths, units.encoder_digest, units.window])
+    if len(set(exchange(hashlib.sha256(summary.encode()).hexdigest()))) > 1:
+        raise UserError("The hosts disagree about the recordings or the encoder. Give each the same files and flags.")
+
+
+def _write_corpus(
+    encoder: Encoder,
+    seconds: dict[Recording, float],
+    count: int,
+    folder: Path,
+    settings: CorpusOptions,
+    skipped: list[str],
+) -> Encoded:
+    """What process 0 does: it checks the folder, fits k-means, encodes its share and writes the unit files."""
     channels = channel_names(count)
     if count == 1:
         log.info("The recordings have one channel. If each speaker has a file, pair them as in --speaker-files=_A,_B.")
     with _lock_output(folder):
+        _check_shared(folder)
         stored, earlier = Units.in_folder(folder), Splits.read(folder, folder / _RECORD)
         share = earlier.choose_share(settings.valid_share)
         own = _unrecorded_files(folder, channels) if earlier.share is None else []
@@ -88,7 +125,7 @@ def encode_corpus(
             refuse_set(settings, _FITTING, "is for fitting new centroids, and some are given")
         encoder.quantize_with(stored, folder)
         encoder.units.write(folder)
-        parts = _encode_new(encoder, seconds, count, folder / _PARTS, skipped)
+        parts = _encode_on_all_hosts(encoder, seconds, count, folder, skipped)
         _refuse_dropping(folder, earlier, parts)
         splits = earlier.assign(list(parts), share)
         with writing_folder(folder, "encode", own=own) as scratch:
@@ -145,19 +182,25 @@ def _fit_kmeans(encoder: Encoder, seconds: dict[Recording, float], channels: int
     ends = np.cumsum(np.ceil(np.array(list(seconds.values())) / length).astype(int))
     size = min(settings.kmeans_frames, int(sum(seconds.values()) / length * _EXCERPT + 1) * channels)
     sample, count = np.empty((size, encoder.shape.width), np.float32), 0
-    with tqdm(total=size, desc="Sampling for k-means", unit="frame", disable=None, leave=False) as bar:
+
+    def excerpts() -> Iterator[tuple[tuple[int, int], Blocks]]:
+        """Audio from random places, each with its number and how many of its first frames another one has too."""
         for excerpt in np.random.default_rng(settings.seed).permutation(ends[-1]):
             index, number = locate(ends, excerpt)
             start = max(min(number * length, seconds[recordings[index]] - length), 0)  # whole ones compile one shape
-            repeated = round((number * length - start) / length * _EXCERPT)
-            with contextlib.suppress(Unreadable):  # it is named when its turn comes
-                for states, _ in encoder.pieces(recordings[index].blocks(encoder.rate, start, length), quantize=False):
-                    new = states[:, repeated:].swapaxes(0, 1).reshape(-1, sample.shape[1])[: size - count]
-                    repeated = max(repeated - states.shape[1], 0)
-                    sample[count : count + len(new)] = new
-                    count += len(new)
-            bar.update(count - bar.n)
-            if count == size:
+            try:
+                blocks = list(recordings[index].blocks(encoder.rate, start, length))
+            except Unreadable:  # it is named when its turn comes
+                continue
+            yield (excerpt, round((number * length - start) / length * _EXCERPT)), blocks
+
+    with tqdm(total=size, desc="Sampling for k-means", unit="frame", disable=None, leave=False) as bar:
+        for (_, repeated), pieces in itertools.groupby(encoder.pieces(excerpts(), quantize=False), lambda x: x[0]):
+            states = np.concatenate([piece for _, piece, _ in pieces], 1)
+            new = states[:, repeated:].swapaxes(0, 1).reshape(-1, sample.shape[1])[: size - count]
+            sample[count : count + len(new)] = new
+            bar.update(len(new))
+            if (count := count + len(new)) == size:
                 break
     if count < clusters:
         raise UserError(f"{count} frames are too few for {clusters} clusters. Add audio, or lower clusters.")
@@ -173,33 +216,89 @@ def _fit_kmeans(encoder: Encoder, seconds: dict[Recording, float], channels: int
     return Units.of_centroids(model.fit(sample[:count]).cluster_centers_, "The fitted model")
 
 
-def _encode_new(
+def _encode_on_all_hosts(
     encoder: Encoder, seconds: dict[Recording, float], channels: int, folder: Path, skipped: list[str]
 ) -> dict[str, Path]:
     """Each recording's file of units and speech activity [2, channel, frame], by its name."""
-    units = encoder.units
-    listing = tqdm(seconds, "Comparing with earlier runs", unit="file", delay=2, disable=None, leave=False)
-    parts = dict(read_each(listing, lambda recording: _find_part(recording, units, folder), skipped))
+    units, batch_frames = exchange([encoder.units.known(), encoder.batch_frames] if jax.process_index() == 0 else None)[
+        0
+    ]
+    encoder.quantize_with(Units(**units), "process 0")
+    # Rounding can depend on a batch's shape. So batches stay within groups, which are the same for any number of hosts.
+    enough = _GROUP_BATCHES * batch_frames * encoder.shape.hop / encoder.rate / channels
+    groups = list(groups_of_size(seconds, seconds.__getitem__, enough))[jax.process_index() :: jax.process_count()]
+    shares = exchange(_encode_new(encoder, groups, seconds, channels, folder / _PARTS))
+    files = {name: file for found, _ in shares for name, file in found.items()}
+    failures = {name: reason for _, failed in shares for name, reason in failed.items()}
+
+    def part(recording: Recording) -> Path:
+        if recording.name in failures:
+            raise Unreadable(failures[recording.name])
+        return folder / _PARTS / str(files[recording.name])
+
+    return {recording.name: path for recording, path in read_each(seconds, part, skipped)}
+
+
+def _check_shared(folder: Path) -> None:
+    """Refuses a folder in which another host cannot see what process 0 writes."""
+    if jax.process_count() == 1:
+        return
+    marker = folder / _PARTS / f".shared-{secrets.token_hex(8)}"
+    try:
+        if jax.process_index() == 0:
+            marker.touch()
+        if not all(exchange(marker.with_name(exchange(marker.name)[0]).exists())):
+            raise UserError(f"{folder} is not shared by all hosts. Put it on a shared file system.")
+    finally:
+        marker.unlink(missing_ok=True)
+
+
+def _encode_new(
+    encoder: Encoder, groups: list[list[Recording]], seconds: dict[Recording, float], channels: int, folder: Path
+) -> tuple[dict[str, str], dict[str, str]]:
+    """Encodes the recordings that have no result yet. By their names, it gives the results' files and the failures."""
+    units, parts, failures = encoder.units, dict[Recording, Path](), dict[str, str]()
+    recordings = [recording for group in groups for recording in group]
+    for recording in tqdm(recordings, "Comparing with earlier runs", unit="file", delay=2, disable=None, leave=False):
+        stop_if_another_failed()
+        with _noting_failure(recording, failures):
+            parts[recording] = _find_part(recording, units, folder)
     new = {recording for recording, path in parts.items() if not _is_whole(path, channels, units.clusters or 0)}
     log.info("Encoding %d of %d recordings", len(new), len(parts))
-    total = round(sum(seconds[recording] for recording in new))
+    total, written = round(sum(seconds[recording] for recording in new)), set()
 
-    def encode(recording: Recording) -> Path:
-        if recording in new:
-            pieces = []
-            for found, samples in encoder.pieces(recording.blocks(encoder.rate), quantize=True):
-                pieces.append((found, levels(samples, encoder.shape.hop)))
-                bar.update(min(samples.shape[1] / encoder.rate, total - bar.n))
-            if not pieces:
-                raise Unreadable(f"{recording.paths[0]} is shorter than one frame.")
-            numbers, loudness = zip(*pieces, strict=True)
-            both = np.array([np.concatenate(numbers, 1), speaking(loudness)], np.min_scalar_type(units.clusters or 0))
-            with replacing(parts[recording]) as scratch, scratch.open("wb") as file:
-                np.save(file, both)
-        return parts[recording]
+    def blocks(recording: Recording) -> Blocks:
+        stop_if_another_failed()
+        with _noting_failure(recording, failures):
+            yield from recording.blocks(encoder.rate)
 
+    streams = ([(recording, blocks(recording)) for recording in group if recording in new] for group in groups)
+    every = itertools.chain.from_iterable(encoder.pieces(group, quantize=True) for group in streams)
     with tqdm(total=total, unit="s", unit_scale=True, disable=None) as bar:
-        return {recording.name: path for recording, path in read_each(parts, encode, skipped)}
+        for recording, pieces in itertools.groupby(every, lambda piece: piece[0]):
+            numbers, loudness = [], []
+            for _, found, samples in pieces:
+                numbers.append(found)
+                loudness.append(levels(samples, encoder.shape.hop))
+                bar.update(min(samples.shape[1] / encoder.rate, total - bar.n))
+            if recording.name not in failures:
+                both = np.array(
+                    [np.concatenate(numbers, 1), speaking(loudness)], np.min_scalar_type(units.clusters or 0)
+                )
+                with replacing(parts[recording]) as scratch, scratch.open("wb") as file:
+                    np.save(file, both)
+                written.add(recording)
+    for recording in new - written:
+        failures.setdefault(recording.name, f"{recording.paths[0]} is shorter than one frame.")
+    return {recording.name: path.name for recording, path in parts.items()}, failures
+
+
+@contextlib.contextmanager
+def _noting_failure(recording: Recording, failures: dict[str, str]) -> Iterator[None]:
+    try:
+        yield
+    except Unreadable as error:
+        failures[recording.name] = str(error)
 
 
 def _find_part(recording: Recording, units: Units, folder: Path) -> Path:

@@ -4,7 +4,7 @@ import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import cast
+from typing import TypeVar, cast
 
 import numpy as np
 from jax import Array
@@ -12,14 +12,15 @@ from jaxtyping import Float
 from numpy.typing import ArrayLike
 
 from unitjax.analysis.timeline import Conversation
+from unitjax.audio.batches import full_batches, groups_of_size
 from unitjax.backend import runtime
 from unitjax.backend.plain import Backend
-from unitjax.backend.sharding import AcrossRows, device_mesh, place
+from unitjax.backend.sharding import AcrossRows, device_mesh, local_mesh, place
 from unitjax.core.errors import Unreadable, UserError
-from unitjax.core.files import PathLike, in_groups
+from unitjax.core.files import PathLike
 from unitjax.core.options import Kernel, Precision
-from unitjax.data.batching.collate import few_shapes, filled, overlapping, stack
-from unitjax.data.batching.plan import Batch
+from unitjax.data.batching.collate import filled, overlapping, stack
+from unitjax.data.batching.plan import Batch, round_up
 from unitjax.data.formats import units as unit_files
 from unitjax.data.formats.audio import Audio, as_floats, read_array
 from unitjax.data.formats.units import Units
@@ -33,6 +34,8 @@ _FAIRSEQ_WINDOW = 5000  # its scripts read 100 s at a time, and many units depen
 _MARGIN = 48  # frames on each side of a window that are only context
 _WIDTH_UNIT = 128
 
+K = TypeVar("K")
+Blocks = Iterable[Float[np.ndarray, "channels time"]]
 AudioInput = PathLike | Sequence[PathLike] | ArrayLike
 
 
@@ -63,10 +66,25 @@ class Encoder:
             states = abstract_model.bind(params)(*batch)
             return states if centroids is None else nearest(states, centroids)
 
-        self._encode = AcrossRows(encode, self._mesh)
+        self._function, self._encode = encode, AcrossRows(encode, self._mesh)
+        # A backend that works in tiles gets one window a device: there, programs that run at once can deadlock in
+        # the first norm's QR of several rows, which waits for the threads that they occupy.
+        self._device_frames = 1 if backend.feature_tile_frames else backend.inference_pass_frames
 
     def __repr__(self) -> str:
         return f"Encoder({self.units.encoder!r}, layer={self.units.layer}, clusters={self.units.clusters})"
+
+    @property
+    def batch_frames(self) -> int:
+        """How many frames of full windows a batch holds, over all of the encoder's devices."""
+        return max(self._device_frames // self._window, 1) * self._window * self._mesh.size
+
+    def keep_to_this_host(self) -> None:
+        """Moves to this host's devices, so that each host can encode audio of its own."""
+        if self._mesh.is_multi_process:
+            self._mesh = local_mesh()
+            self._params, self._centroids = place((self._params, self._centroids), self._mesh)
+            self._encode = AcrossRows(self._function, self._mesh)
 
     def quantize_with(self, units: Units, origin: object) -> None:
         """Takes the centroids of `units`, if they fit this encoder. Errors name them as `origin`."""
@@ -90,30 +108,42 @@ class Encoder:
         return Conversation(zip(channel_names(len(rows)), strings, strict=True), self.units, heard=True)
 
     def pieces(
-        self, blocks: Iterable[Float[np.ndarray, "channels time"]], *, quantize: bool, most: int | None = None
-    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Encodes audio of any length a window at a time. Yields the units or features, and their samples."""
+        self, streams: Iterable[tuple[K, Blocks]], *, quantize: bool, most: int | None = None
+    ) -> Iterator[tuple[K, np.ndarray, np.ndarray]]:
+        """Encodes streams of audio of any length, in batches of windows that may come from several of them.
+
+        For each window in order, up to `most`, it yields the stream's key, the units or features, and their samples.
+        """
         if quantize and self._centroids is None:
             raise UserError("This encoder has no centroids. Load it with some, or fit them with encode_corpus.")
-        shape, budget = self.shape, max(runtime.inference_frames(), self._window * self._mesh.size)
-        every = overlapping(blocks, self._window, self._margin, shape.hop, shape.field)
-        for _, windows in in_groups(itertools.islice(every, most), 2 * budget // self._window):
-            results = iter(self._rows([row for samples, _ in windows for row in samples], budget, quantize))
-            for samples, kept in windows:
+        shape = self.shape
+        every = (
+            (key, samples, kept)
+            for key, blocks in streams
+            for samples, kept in overlapping(blocks, self._window, self._margin, shape.hop, shape.field)
+        )
+        for windows in groups_of_size(
+            itertools.islice(every, most), lambda x: self._width(x[1]), 2 * self.batch_frames
+        ):
+            results = iter(self._rows([row for _, samples, _ in windows for row in samples], quantize))
+            for key, samples, kept in windows:
                 own = samples[:, kept.start * shape.hop : kept.stop * shape.hop]
-                yield np.array([next(results)[kept] for _ in samples]), own
+                yield key, np.array([next(results)[kept] for _ in samples]), own
 
-    def _rows(self, rows: Sequence[np.ndarray], budget: int, quantize: bool) -> list[np.ndarray]:
+    def _width(self, samples: Float[np.ndarray, "... time"]) -> int:
+        """The number of frames to which a window is padded."""
+        frames = self.shape.frames(samples.shape[-1])
+        return min(round_up(frames, _WIDTH_UNIT), self._window + -self._window % _WIDTH_UNIT)
+
+    def _rows(self, rows: Sequence[np.ndarray], quantize: bool) -> list[np.ndarray]:
         def run(batch: Batch) -> np.ndarray:
             own = [rows[index] if index >= 0 else rows[0][:0] for index in filled(batch)]
-            width = min(batch.width, self._window + -self._window % _WIDTH_UNIT)
             # What follows the last frame counts in the norms over time.
-            samples = stack(own, self.shape.samples(width + 1) - 1)
+            samples = stack(own, self.shape.samples(batch.width + 1) - 1)
             centroids = self._centroids if quantize else None
             return self._encode((samples, np.array([*map(len, own)])), self._params, centroids)
 
-        batches = few_shapes([self.shape.frames(len(row)) for row in rows], budget, self._mesh.size, _WIDTH_UNIT)
-        return runtime.by_row(run, batches)
+        return runtime.by_row(run, full_batches([*map(self._width, rows)], self._device_frames, self._mesh.size))
 
     def _whole(self, audio: AudioInput, rate: int | None, *, quantize: bool, frames: int | None = None) -> np.ndarray:
         name, paths = "The audio", [audio] if isinstance(audio, str | os.PathLike) else audio
@@ -129,7 +159,7 @@ class Encoder:
             channel_names(samples.shape[1])
             blocks = iter([Audio(samples, rate).at(self.rate).T])
         needed = None if frames is None else frames // (self._window - 2 * self._margin) + 1
-        if not (pieces := [piece for piece, _ in self.pieces(blocks, quantize=quantize, most=needed)]):
+        if not (pieces := [piece for _, piece, _ in self.pieces([(name, blocks)], quantize=quantize, most=needed)]):
             raise Unreadable(f"{name} is shorter than one frame.")
         return np.concatenate(pieces, 1)[:, :frames]
 

@@ -1,24 +1,27 @@
 """Units to audio, as `unitjax.load_vocoder` gives it."""
 
 import dataclasses
+import functools
 import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from jaxtyping import Float, Int
 from tqdm.auto import tqdm
 
 from unitjax.analysis.turns import UnitDialogue
+from unitjax.audio.batches import full_batches, groups_of_size
 from unitjax.backend import runtime
 from unitjax.backend.sharding import AcrossRows, device_mesh, place
 from unitjax.core.errors import UserError, optional
 from unitjax.core.files import PathLike, json_line, peek
 from unitjax.core.outputs import writing_file, writing_folder, writing_lines
-from unitjax.data.batching.collate import overlapping, padded_batches
+from unitjax.data.batching.collate import filled, overlapping, stack
+from unitjax.data.batching.plan import Batch, round_up
 from unitjax.data.formats.json_lines import Record, is_record, read_records
 from unitjax.data.formats.manifest import Manifest
 from unitjax.data.formats.units import Units
@@ -30,8 +33,22 @@ from unitjax.models.parameters import AbstractModel
 
 _INDEX = "units.jsonl"
 _WINDOW, _WIDTH_UNIT = 384, 64  # frames
+_FRAME_COST = 8  # a batch holds this many times fewer frames than a transformer's, as each is hundreds of samples
 _SPARE_UNITS = 4  # some vocoders have rows for padding and the like
 _DGSLM_SPEAKERS = (0, 4)  # those of fairseq's script, for the released vocoder
+
+Channels = Sequence[Int[np.ndarray, " frames"]]  # the units of one record
+
+
+class _Window(NamedTuple):
+    units: Int[np.ndarray, " frames"]
+    kept: slice  # the other frames are only context
+    speaker: int
+
+    @property
+    def width(self) -> int:
+        """The number of frames to which it is padded."""
+        return round_up(len(self.units), _WIDTH_UNIT)
 
 
 class UnitGenerator(Protocol):
@@ -73,8 +90,8 @@ class Vocoder:
 
     def vocode(self, dialogue: UnitDialogue) -> Float[np.ndarray, "time channels"]:
         """The waveform at `rate`, from one string of units, or a dict or list with one for each channel."""
-        rows = self._frame_units(as_record(dialogue, "The dialogue"), "The dialogue", None)
-        return np.concatenate([np.zeros((0, len(rows)), np.float32), *self._blocks(rows)])
+        (rows,) = self._frame_units([("The dialogue", as_record(dialogue, "The dialogue"))], None)
+        return np.concatenate([np.zeros((0, len(rows)), np.float32), *self._blocks(rows, self._samples([rows]))])
 
     def write(
         self, records: Iterable[tuple[str, Record]], output: Path, channels: Sequence[str] | None, source: Path
@@ -86,7 +103,8 @@ class Vocoder:
                     raise UserError(
                         f"{output} holds one result, and {source} gives {'more' if first else 'none'}. Name a folder."
                     )
-                self._write(self._frame_units(first[0][1], first[0][0], channels), scratch)
+                (rows,) = self._frame_units(first, channels)
+                self._write(rows, self._samples([rows]), scratch)
         elif is_audio(output) or output.suffix.lower() in (".jsonl", ".txt"):
             raise UserError(f"A vocoder writes a .wav file or a folder of them, not {output}.")
         else:
@@ -114,28 +132,40 @@ class Vocoder:
         self, records: Iterable[tuple[str, Record]], channels: Sequence[str] | None, folder: Path
     ) -> Iterator[str]:
         """Yields the lines of the index. All the records are checked first, since one bad record loses the folder."""
-        checked = [(record, self._frame_units(record, origin, channels)) for origin, record in records]
-        for number, (record, rows) in enumerate(tqdm(checked, unit="file", delay=2, disable=None), 1):
+        records = list(records)
+        dialogues = self._frame_units(records, channels)
+        samples, bar = self._samples(dialogues), tqdm(records, unit="file", delay=2, disable=None)
+        for number, ((_, record), rows) in enumerate(zip(bar, dialogues, strict=True), 1):
             label = re.sub(r"[^\w-]+", "_", str(record.get("audio", record.get("id", "")))[-60:], flags=re.ASCII)
             name = f"{number:04d}_{label}".strip("_") + ".wav"
-            self._write(rows, folder / name)
+            self._write(rows, samples, folder / name)
             yield json_line({**record, "wav": name})
 
-    def _write(self, rows: Sequence[np.ndarray], path: Path) -> None:
+    def _write(self, rows: Channels, samples: Iterator[np.ndarray], path: Path) -> None:
         soundfile = optional("soundfile", "audio")
         if max(map(len, rows)) * len(rows) * self.shape.hop * 2 >= 2**32:
             raise UserError("The audio would pass the 4 GB that a WAV file can hold. Split the units.")
         try:
             with soundfile.SoundFile(bytes(path), "w", self.rate, len(rows), "PCM_16", format="WAV") as file:
-                for block in self._blocks(rows):
+                for block in self._blocks(rows, samples):
                     file.write(block)
         except soundfile.SoundFileError as error:
             raise UserError(f"Cannot write the audio. Is the disk full? {error}") from None
 
-    def _frame_units(
-        self, record: Record, origin: str, channels: Sequence[str] | None
-    ) -> list[Int[np.ndarray, " frames"]]:
-        """Each channel's unit at every frame."""
+    def _frame_units(self, records: Iterable[tuple[str, Record]], channels: Sequence[str] | None) -> list[Channels]:
+        """For each record, each channel's unit at every frame."""
+        dialogues = [self._checked_units(record, origin, channels) for origin, record in records]
+        if not self._predict_durations:
+            return dialogues
+        every = (window for rows in dialogues for row in rows for window in self._windows(row))
+        durations = self._in_batches(self._durations, every, 1)
+
+        def repeated(row: np.ndarray) -> np.ndarray:
+            return row.repeat(np.concatenate([row[:0], *(next(durations) for _ in self._windows(row))]))
+
+        return [[*map(repeated, rows)] for rows in dialogues]
+
+    def _checked_units(self, record: Record, origin: str, channels: Sequence[str] | None) -> Channels:
         self.check(units_of(record, origin), origin)
         rows = []
         for channel in channels or unit_channels(record, origin):
@@ -149,38 +179,58 @@ class Vocoder:
             rows.append(np.array(symbols, np.int32))
         if self._speakers and len(self._speakers) != len(rows):
             raise UserError(f"{origin} has {len(rows)} channel(s), and speakers names {len(self._speakers)}.")
-        if self._predict_durations:
-            return [row.repeat(np.concatenate([row[:0], *self._windows(self._durations, row, 0, 1)])) for row in rows]
-        if len({len(row) for row in rows}) > 1:
+        if not self._predict_durations and len({len(row) for row in rows}) > 1:
             raise UserError(
                 f"{origin}: the channels differ in length: {' and '.join(str(len(x)) for x in rows)} units."
             )
         return rows
 
-    def _blocks(self, rows: Sequence[np.ndarray]) -> Iterator[Float[np.ndarray, "time channels"]]:
-        """Yields the waveform in blocks. With predicted durations, a channel that ends early goes on as silence."""
+    def _windows(self, units: Int[np.ndarray, " frames"], speaker: int = 0) -> Iterator[_Window]:
+        """Cuts one channel into windows. Margins as wide as the receptive field give the result of one pass."""
+        reach = self.shape.reach + (self.shape.duration_predictor or (0, 0))[1]
+        return (_Window(*window, speaker) for window in overlapping([units], max(_WINDOW, 4 * reach), reach))
+
+    def _steps(self, rows: Channels) -> Iterator[tuple[_Window | None, ...]]:
+        """The windows of all channels, side by side. A channel that has ended has None."""
         count = self.shape.speakers
         usual = _DGSLM_SPEAKERS if count > max(_DGSLM_SPEAKERS) else ()
         speakers = self._speakers or [*usual, *(x for x in range(count) if x not in usual)] or [0]
-        pairs = zip(rows, itertools.cycle(speakers))
-        channels = [self._windows(self._synthesize, row, speaker, self.shape.hop) for row, speaker in pairs]
+        return itertools.zip_longest(*map(self._windows, rows, itertools.cycle(speakers)))
+
+    def _samples(self, dialogues: Iterable[Channels]) -> Iterator[np.ndarray]:
+        """The samples of every window of these records, in the order in which `_blocks` takes them."""
+        every = (window for rows in dialogues for step in self._steps(rows) for window in step if window)
+        return self._in_batches(self._synthesize, every, self.shape.hop)
+
+    def _blocks(self, rows: Channels, samples: Iterator[np.ndarray]) -> Iterator[Float[np.ndarray, "time channels"]]:
+        """Yields the waveform in blocks. With predicted durations, a channel that ends early goes on as silence."""
         held = [np.zeros(0, np.float32)] * len(rows)
-        for parts in itertools.zip_longest(*channels):
-            held = [old if new is None else np.concatenate([old, new]) for old, new in zip(held, parts, strict=True)]
-            ready = min(len(old) for old, new in zip(held, parts, strict=True) if new is not None)
+        for step in self._steps(rows):
+            held = [np.concatenate([old, next(samples)]) if new else old for old, new in zip(held, step, strict=True)]
+            ready = min(len(old) for old, new in zip(held, step, strict=True) if new)
             yield _side_by_side(held, ready)
-            held = [samples[ready:] for samples in held]
+            held = [old[ready:] for old in held]
         yield _side_by_side(held, max(map(len, held)))
 
-    def _windows(
-        self, compute: AcrossRows, units: Int[np.ndarray, " frames"], speaker: int, per_frame: int
-    ) -> Iterator[np.ndarray]:
-        """Runs `compute` a window at a time. Margins as wide as the receptive field give the result of one pass."""
-        reach = self.shape.reach + (self.shape.duration_predictor or (0, 0))[1]
-        for window, kept in overlapping([units], max(_WINDOW, 4 * reach), reach):
-            row: dict[str, Any] = {"units": window, "speaker": np.int32(speaker), "length": np.int32(len(window))}
-            ((_, batch),) = padded_batches([row], [len(window)], 1, self._mesh.size, _WIDTH_UNIT)
-            yield compute(batch, self._params)[0, kept.start * per_frame : kept.stop * per_frame]
+    def _in_batches(self, compute: AcrossRows, windows: Iterable[_Window], per_frame: int) -> Iterator[np.ndarray]:
+        """What `compute` gives for the kept frames of each window. It runs only a few batches ahead."""
+        frames, devices = runtime.backend_type().inference_pass_frames // _FRAME_COST, self._mesh.size
+
+        def run(group: list[_Window], batch: Batch) -> np.ndarray:
+            own = [
+                group[index] if index >= 0 else group[0]._replace(units=group[0].units[:0]) for index in filled(batch)
+            ]
+            arrays = {
+                "units": stack([window.units for window in own], batch.width),
+                "speaker": np.array([window.speaker for window in own], np.int32),
+                "length": np.array([len(window.units) for window in own], np.int32),
+            }
+            return compute(arrays, self._params)
+
+        for group in groups_of_size(windows, lambda x: x.width, 8 * max(frames // _WINDOW, 1) * _WINDOW * devices):
+            batches = full_batches([window.width for window in group], frames, devices)
+            for (_, kept, _), result in zip(group, runtime.by_row(functools.partial(run, group), batches), strict=True):
+                yield result[kept.start * per_frame : kept.stop * per_frame]
 
 
 def _gives_several(source: Path, options: object) -> bool:

@@ -20,6 +20,11 @@ def device_mesh() -> Mesh:
     return jax.make_mesh((len(devices),), (AXIS,), axis_types=(AxisType.Auto,))
 
 
+def local_mesh() -> Mesh:
+    """A mesh of this host's devices only, for work in which the other hosts take no part."""
+    return Mesh(np.array(jax.local_devices()), (AXIS,), axis_types=(AxisType.Auto,))
+
+
 def from_every_host(number: int) -> list[int]:
     """What each process passed, in order. All of them must call this."""
     if jax.process_count() == 1:
