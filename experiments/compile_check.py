@@ -1,6 +1,5 @@
 """python -m experiments.compile_check"""
 
-import contextlib
 import re
 import sys
 import tempfile
@@ -136,27 +135,17 @@ def main(hardware: tuple[Hardware, ...] = ("H100", "V100", "TPU"), only: str = "
             if only not in name:
                 continue
             start = time.perf_counter()
-            with pretending(each, devices) as programs, _ignoring_empty_search():
+            with pretending(each, devices, only_first=name.endswith(("sampling", "search"))) as programs:
                 call()
             problems = sorted({fault for program in programs for fault in faults(name, each, program)})
             failed |= bool(problems) or not programs
             kernels = [
-                f", {len(found)} kernels a pass" for program in programs[:2] if (found := pass_operations(program.text))
+                f", {len(found)} kernels a pass" for program in programs if (found := pass_operations(program.text))
             ]
             report = f"{len(programs)} program(s){''.join(kernels[:1])}, {time.perf_counter() - start:.0f} s"
             print(f"{each}, {name}: {report}", *(f"FAILED: {problem}" for problem in problems), sep=". ", flush=True)
             jax.clear_caches()
     sys.exit(failed)
-
-
-@contextlib.contextmanager
-def _ignoring_empty_search():
-    """A search that gives zeros has found nothing, and says so."""
-    try:
-        yield
-    except unitjax.UserError as error:
-        if "no possible output" not in str(error):
-            raise
 
 
 if __name__ == "__main__":

@@ -26,6 +26,10 @@ class Program(NamedTuple):
     memory: object
 
 
+class _Done(Exception):
+    pass
+
+
 def use_gpu_compiler():
     """Call before JAX starts. There is no GPU to tune kernels on, and the CUDA tools come from NVIDIA's wheels."""
     import nvidia
@@ -38,8 +42,11 @@ def use_gpu_compiler():
 
 
 @contextlib.contextmanager
-def pretending(hardware, count=1):
-    """Yields a list, to which every program that unitjax would run on `count` devices is added."""
+def pretending(hardware, count=1, *, only_first=False):
+    """Yields a list, to which every program that unitjax would run on `count` devices is added.
+
+    `only_first` ends the block after one program, for a caller that could make nothing of zeros.
+    """
     programs, jit, devices = [], jax.jit, jax.devices()
     if hardware != "TPU":
         description = Path(__file__).with_name("gpus").joinpath(f"{hardware}.txtpb").read_text()
@@ -58,6 +65,8 @@ def pretending(hardware, count=1):
             else:
                 compiled = traced.lower().compile()
                 programs.append(Program(compiled.as_text(), compiled.memory_analysis()))
+            if only_first:
+                raise _Done
             return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), traced.out_info)
 
         return call
@@ -66,6 +75,7 @@ def pretending(hardware, count=1):
         return jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(read(...).dtype), sharding=sharding)
 
     with (
+        contextlib.suppress(_Done),
         mock.patch.multiple(jax, jit=compile_only, devices=lambda: devices, make_array_from_callback=shape_only),
         mock.patch.object(jax, "make_mesh", lambda _, *names, **types: jax.sharding.Mesh(devices, *names, **types)),
         mock.patch.dict(runtime.BACKENDS, cpu=type(BACKENDS[hardware])),

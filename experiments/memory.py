@@ -1,11 +1,9 @@
-"""python -m experiments.memory: memory per device, by XLA's analysis of the update on virtual CPU devices."""
-
-import jax
-from jax.sharding import AxisType
+"""python -m experiments.memory: the memory of an update on each device, as XLA's compiler plans it for H100s."""
 
 import unitjax
 from experiments.abstract import update_and_arguments
-from unitjax.backend.sharding import AXIS
+from experiments.compiling import BACKENDS, pretending, use_gpu_compiler
+from unitjax.backend.sharding import device_mesh
 
 # Config, devices, blocks for each device in a pass, fully sharded.
 LAYOUTS = [
@@ -18,20 +16,17 @@ LAYOUTS = [
 ]
 
 if __name__ == "__main__":
-    jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_num_cpu_devices", 32)
-    print(
-        "| Config | Devices | `max_tokens` | `update_freq` | `fully_sharded` | State, GB | Working, GB |\n"
-        + "|---" * 7
-        + "|"
-    )
+    use_gpu_compiler()
+    print("| Config | Devices | `max_tokens` | `update_freq` | `fully_sharded` | State, GB | Working, GB |")
+    print("|---" * 7 + "|")
     for name, devices, blocks, sharded in LAYOUTS:
         frames, passes = devices * blocks * 6144, 96 // (devices * blocks)
-        config = unitjax.load_config(
-            name, {"data.max_tokens": frames, "train.update_freq": passes, "train.fully_sharded": sharded}
-        )
-        mesh = jax.make_mesh((devices,), (AXIS,), (AxisType.Auto,), devices=jax.devices()[:devices])
-        update, arguments = update_and_arguments(config, mesh, "cpu")
-        memory = update.lower(*arguments).compile().memory_analysis()
+        changes = {"data.max_tokens": frames, "train.update_freq": passes, "train.fully_sharded": sharded}
+        with pretending("H100", devices) as programs:
+            update, arguments = update_and_arguments(
+                unitjax.load_config(name, changes), device_mesh(), BACKENDS["H100"]
+            )
+            update(*arguments)
+        memory = programs[0].memory
         sizes = f"{memory.argument_size_in_bytes / 1e9:.2f} | {memory.temp_size_in_bytes / 1e9:.1f}"
         print(f"| `{name}` | {devices} | {frames} | {passes} | {sharded} | {sizes} |", flush=True)

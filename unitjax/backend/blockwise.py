@@ -32,7 +32,7 @@ class Softmax(NamedTuple):
 
 
 def absorb_keys(before: Softmax | None, queries: Array, keys: Array, values: Array, visible: Array | None) -> Softmax:
-    scores = _scores(queries, keys, visible)
+    scores = masked_scores(queries, keys, visible)
     peak = scores.max(-1, keepdims=True)
     if before is not None:
         peak = jnp.maximum(peak, before.peak)
@@ -44,7 +44,7 @@ def absorb_keys(before: Softmax | None, queries: Array, keys: Array, values: Arr
     return Softmax(peak, total + before.total * decay, weighted + before.weighted * decay)
 
 
-def _scores(queries: Array, keys: Array, visible: Array | None) -> Array:
+def masked_scores(queries: Array, keys: Array, visible: Array | None) -> Array:
     scores = product("...qd,...kd->...qk", queries, keys, keys.dtype)
     return scores if visible is None else jnp.where(visible, scores, _MASKED)
 
@@ -185,7 +185,7 @@ def _group_gradients(tiling: _Tiling, *arrays: Any) -> tuple[Array, ...]:
             d_query = []
             for rows, seen, mask in tiling.strips(j, lengths, diagonal):
                 key, value = from_bits(keys[j][:, seen]), from_bits(values[j][:, seen])
-                scores = _scores(from_bits(queries[i][:, rows]), key, mask)
+                scores = masked_scores(from_bits(queries[i][:, rows]), key, mask)
                 weights = jnp.exp(scores - log_total[i][:, rows]).astype(dtype)
                 d_weights = dot("gqd,gkd->gqk", from_bits(gradient[i][:, rows]), value)
                 d_scores = weights * (d_weights - row_terms[i][:, rows])

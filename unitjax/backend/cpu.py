@@ -34,7 +34,7 @@ class CpuBackend(Backend):
 
     @classmethod
     def guessed_frames(cls, samples: int) -> int:
-        """With several samples a pass is bound by arithmetic, and wrong guesses are no longer free."""
+        """Fewer frames for several samples: a pass is then bound by arithmetic, and wrong guesses cost time."""
         return 3 if samples > 2 else 5
 
     def linear(self, x: Array, weight: Array) -> Array:

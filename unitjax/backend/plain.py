@@ -15,7 +15,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from unitjax.backend.arrays import Taps, precision_for, product
-from unitjax.backend.blockwise import absorb_keys, blockwise_attention
+from unitjax.backend.blockwise import blockwise_attention, masked_scores
 from unitjax.backend.fused_attention import SPLASH_BLOCK, cudnn_attention, splash_attention
 from unitjax.backend.gradients import with_tuned_gradient
 from unitjax.core.options import Kernel
@@ -71,7 +71,8 @@ class Backend:
         return y.reshape(*x.shape[:2], *y.shape[1:]).astype(jnp.float32)
 
     def layer_norm(self, x: Array, scale: Array, bias: Array) -> Array:
-        return jax.nn.standardize(x, epsilon=NORM_EPSILON) * scale + bias
+        centered = x - x.mean(-1, keepdims=True)  # XLA makes one GPU kernel of this form, and two of standardize's
+        return centered * lax.rsqrt((centered * centered).mean(-1, keepdims=True) + NORM_EPSILON) * scale + bias
 
     def row_sums(self, x: Array) -> Array:
         """Sums over the last axis, which stays."""
@@ -109,8 +110,7 @@ class Backend:
 
         It reads every slot. A loop over those in use would make an accelerator wait for the host at each turn.
         """
-        softmax = absorb_keys(None, queries, keys, values, visible[:, None])
-        return softmax.weighted / softmax.total
+        return _softmax_attention(queries, keys, values, visible[:, None])
 
     def recomputing(self, apply: Layer) -> Layer:
         """`apply(layer, x, ...)`, made to keep only its inputs for the backward pass."""
@@ -124,8 +124,13 @@ def dense_attention(queries: Array, keys: Array, values: Array, lengths: Array |
         visible = jnp.arange(time)[:, None] >= places // (len(places) // time)
     else:
         visible = places < lengths[:, None, None, None]
-    softmax = absorb_keys(None, queries.swapaxes(1, 2), keys.swapaxes(1, 2), values.swapaxes(1, 2), visible)
-    return (softmax.weighted / softmax.total).swapaxes(1, 2).astype(queries.dtype)
+    queries, keys, values = (x.swapaxes(1, 2) for x in (queries, keys, values))
+    return _softmax_attention(queries, keys, values, visible).swapaxes(1, 2).astype(queries.dtype)
+
+
+def _softmax_attention(queries: Array, keys: Array, values: Array, visible: Array) -> Array:
+    weights = jax.nn.softmax(masked_scores(queries, keys, visible))
+    return product("...qk,...kd->...qd", weights, values, values.dtype)
 
 
 @functools.cache

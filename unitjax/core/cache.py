@@ -14,6 +14,7 @@ import os
 import re
 import shutil
 import tempfile
+import time
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -104,7 +105,7 @@ def _ensure_filled(folder: Path, fill: Fill) -> bool:
     with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
         listed = dict(json.loads(inventory.read_bytes()))
         if listed and all(_stamp(folder / name) == stamp for name, stamp in listed.items()):
-            inventory.touch()
+            _mark_used(inventory)
             return False
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(mode=0o700, exist_ok=True)
@@ -115,7 +116,14 @@ def _ensure_filled(folder: Path, fill: Fill) -> bool:
         raise
     stamps = {path.relative_to(folder).as_posix(): _stamp(path) for path in folder.rglob("*") if path.is_file()}
     inventory.write_text(json.dumps(stamps), encoding="utf-8")
+    _mark_used(inventory)
     return True
+
+
+def _mark_used(inventory: Path) -> None:
+    """Sets the time itself, since the file system's clock is too coarse to order uses that follow each other."""
+    now = time.time_ns()
+    os.utime(inventory, ns=(now, now))
 
 
 class _Lease:

@@ -1,13 +1,15 @@
 """Beam search over all channels jointly, as one compiled loop. Axes are those of `state`."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jaxtyping import Bool, Float, Int
 
 from unitjax.decode.rules import Rules
 from unitjax.decode.state import (
+    Cache,
     Hypotheses,
     Model,
     Prompts,
@@ -23,19 +25,19 @@ _BLOCK_SIZES = range(96, 15, -1)
 
 
 class Found(NamedTuple):
-    """Beams that run to the prompt's total come best first. Those that may end come in the order of ending."""
+    """Each row's beams: best first if they run to a given length, and otherwise in the order of ending."""
 
-    frames: Array  # [B, K, C, T]
-    frame_scores: Array  # [B, K, C, T]: log-probabilities
-    exists: Array  # [B, K]
-    complete: Array  # [B]: false if the search ran out of slots, or of frames before its end
+    frames: Int[Array, "B K C T"]
+    frame_scores: Float[Array, "B K C T"]  # log-probabilities
+    exists: Bool[Array, "B K"]
+    complete: Bool[Array, " B"]  # false if the search ran out of slots, or of frames before its end
 
 
 class _Search(NamedTuple):
     state: Hypotheses
-    totals: Array  # [B, K]; minus infinity where there is no beam
+    totals: Float[Array, "B K"]  # minus infinity where there is no beam
     frame_scores: Array
-    cache: Any
+    cache: Cache
     ended: Found
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from jaxtyping import Float, Int
 from tqdm.auto import tqdm
 
 from unitjax.backend import runtime
@@ -27,13 +28,13 @@ _MOST_SHARING = 8  # samples in a row pay for each other's slots, which outweigh
 
 
 class Beams(NamedTuple):
-    frames: np.ndarray  # [beam, channel, time]
-    frame_scores: np.ndarray  # [beam, channel, time + 1]: the end symbol comes last
+    frames: Int[np.ndarray, "beam channel time"]
+    frame_scores: Float[np.ndarray, "beam channel time+1"]  # the end symbol comes last
     scores: np.ndarray
 
 
 class _Beam(NamedTuple):
-    frames: np.ndarray  # [channel, time]
+    frames: Int[np.ndarray, "channel time"]
     frame_scores: np.ndarray
 
 
@@ -41,9 +42,9 @@ class _Beam(NamedTuple):
 class _Job:
     """One cache row's work. Its frames are filled in a window at a time."""
 
-    frames: np.ndarray  # [hypothesis, channel, time]
+    frames: Int[np.ndarray, "hypothesis channel time"]
     windows: list[Window]
-    frame_seeds: np.ndarray | None = None  # [hypothesis, time], in sampling
+    frame_seeds: Int[np.ndarray, "hypothesis time"] | None = None  # in sampling
     frame_scores: np.ndarray | None = None  # in beam search
 
     @classmethod
@@ -168,22 +169,22 @@ class ContinuationDecoder:
             ):
                 yield _Batch(indices[members].tolist(), arrays, prefill)
 
-    def _slots(self, job: _Job, row: dict[str, Any], prefill: int, chunk: int) -> int:
+    def _slots(self, job: _Job, row: Arrays, prefill: int, chunk: int) -> int:
         """A short first window gets the room of those that follow, which often saves compiling another program."""
         needed = row["known"] + len(job.frames) * (row["total"] - row["known"] + chunk)
         return max(needed, prefill, self._context + chunk if len(job.windows) > 1 else 0)
 
 
-def _alike(jobs: Sequence[_Job], turn: int) -> dict[tuple[int, int], dict[int, dict[str, Any]]]:
+def _alike(jobs: Sequence[_Job], turn: int) -> dict[tuple[int, int], dict[int, Arrays]]:
     """The rows of this turn's windows, by their number of hypotheses and their prefill's width.
 
     A prompt is always prefilled at the width that it would get alone: another one rounds differently.
     """
-    groups: dict[tuple[int, int], dict[int, dict[str, Any]]] = {}
+    groups: dict[tuple[int, int], dict[int, Arrays]] = {}
     for index, job in enumerate(jobs):
         if turn < len(job.windows):
             row = _row(job, job.windows[turn])
-            groups.setdefault((len(job.frames), round_up(row["known"], _SLOT_UNIT)), {})[index] = row
+            groups.setdefault((len(job.frames), round_up(int(row["known"]), _SLOT_UNIT)), {})[index] = row
     return groups
 
 
@@ -195,9 +196,9 @@ def _chunk(rows: int, hypotheses: int) -> int:
     return runtime.backend_type().guessed_frames(hypotheses if hypotheses > 1 else rows)
 
 
-def _row(job: _Job, window: Window) -> dict[str, Any]:
+def _row(job: _Job, window: Window) -> Arrays:
     given = job.frames[0, :, window.start : window.end]
-    row = {"given": given, "known": np.int32(_known(given)), "total": np.int32(given.shape[-1])}
+    row = {"given": given, "known": np.array(_known(given), np.int32), "total": np.array(given.shape[-1], np.int32)}
     return row if job.frame_seeds is None else row | {"frame_seeds": job.frame_seeds[:, window.start : window.end]}
 
 

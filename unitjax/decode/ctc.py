@@ -8,12 +8,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jaxtyping import Int
 
 NO_LABEL = -1
 
 
 class _Prefixes(NamedTuple):
-    labels: Array  # [K, T], with NO_LABEL after the end
+    labels: Int[Array, "K T"]  # with NO_LABEL after the end
     lengths: Array
     after_blank: Array  # the log-probability of the paths to a prefix that end in a blank
     after_label: Array  # and of those that end in its last label

@@ -16,6 +16,8 @@ from jax import Array, lax
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Rules:
+    """The constraints and settings that decide a frame, besides the model's scores."""
+
     allowed: Array | np.ndarray  # [channel, unit]: what the model may choose
     temperature: Array | np.ndarray | float = 1.0  # [channel]: the model divides its logits by this
     duration_temperature: Array | float = 1.0
@@ -29,11 +31,13 @@ class Rules:
 
 
 class Holds(NamedTuple):
+    """How long each channel must stay on its unit, by the predicted duration."""
+
     until: Array  # the first frame at which the channel may choose again
     duration: Array  # what was predicted at this position
 
     def after(self, count: Array) -> "Holds":
-        """From the result of `track_holds`, the state once `count` of its positions are kept."""
+        """The holds once `count` positions are kept, of those that `track_holds` gave."""
         return Holds(*(jnp.take_along_axis(x, count[..., None, None], -1) for x in self))
 
 

@@ -6,21 +6,19 @@ frame's random draw depends on its time, not on the pass that reaches it, so tho
 and the result is that of going a frame at a time.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from unitjax.decode.rules import Rules
-from unitjax.decode.state import Hypotheses, Model, Prompts, Start, advance, frames_at, read_chunk, repeat_passes
+from unitjax.decode.state import Cache, Hypotheses, Model, Prompts, Start, advance, frames_at, read_chunk, repeat_passes
 
 CHUNK = 5
 
 
 class FrameSeeds:
-    """Gives each of `draws` a number for each frame, which depends on nothing but what is given up to that frame."""
+    """A random seed for each draw and frame. It depends on nothing but what is given up to that frame."""
 
     def __init__(self, draws: np.ndarray):
         self._random = np.random.RandomState(0)
@@ -47,7 +45,7 @@ def sample(
     top_p: Array | float | None = None,
     chunk: int = CHUNK,
     passes_per_check: int | None = None,
-) -> tuple[Hypotheses, Any]:
+) -> tuple[Hypotheses, Cache]:
     """The finished samples, and the cache. `frame_seeds` [B, K, T] are folded into the key to give each frame's draw.
 
     Where a sample may end, its end symbol is repeated after it.
@@ -58,7 +56,7 @@ def sample(
         signature="()->(c,v)",
     )
 
-    def extend(carry: tuple[Hypotheses, Any]) -> tuple[Hypotheses, Any]:
+    def extend(carry: tuple[Hypotheses, Cache]) -> tuple[Hypotheses, Cache]:
         state, cache = carry
         state = state._replace(frames=jnp.where(prompts.given[:, None] >= 0, prompts.given[:, None], state.frames))
         answer, cache = read_chunk(model, prompts, rules, state, cache, chunk)
@@ -77,7 +75,7 @@ def sample(
         count = jnp.minimum(count, left)
         return advance(state, answer, chosen, count, prompts.total), cache
 
-    def unfinished(carry: tuple[Hypotheses, Any]) -> Array:
+    def unfinished(carry: tuple[Hypotheses, Cache]) -> Array:
         return (carry[0].length < prompts.total[:, None]).any()
 
     return repeat_passes(unfinished, extend, (start.state, start.cache), passes_per_check)

@@ -10,57 +10,67 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jaxtyping import Bool, Float, Int
 
 from unitjax.backend.runtime import backend_type
 from unitjax.decode.rules import Holds, Rules, repeats_ngram, restrict, track_holds
 from unitjax.models.ensembles import Prediction
 
 T = TypeVar("T")
+Cache = Any  # the model's own tree of arrays
 
 
 class Model(Protocol):
-    """All that decoding knows of a model. The cache is any tree of arrays."""
+    """All that decoding knows of a model."""
 
-    def step(self, tokens: Array, positions: Array, cache: Any, write: Array, visible: Array) -> tuple[Prediction, Any]:
+    def step(
+        self, tokens: Array, positions: Array, cache: Cache, write: Array, visible: Array
+    ) -> tuple[Prediction, Cache]:
         """Reads tokens [B, C, n] into the slots `write` [B, n]; each attends to its `visible` [B, n, S]."""
 
-    def empty_cache(self, rows: int, channels: int, slots: int) -> Any:
+    def empty_cache(self, rows: int, channels: int, slots: int) -> Cache:
         """A cache in which nothing has been read."""
 
 
 class PromptedModel(Model, Protocol):
     """A model that can also read a prompt in one pass."""
 
-    def prefill(self, tokens: Array, slots: int) -> tuple[Prediction, Any]:
+    def prefill(self, tokens: Array, slots: int) -> tuple[Prediction, Cache]:
         """Reads tokens [B, C, position] into the first slots of a new cache."""
 
 
 class Prompts(NamedTuple):
-    given: Array  # [B, C, T]; negative where the model chooses
-    known: Array  # [B]: how many frames at the start are given on every channel
-    total: Array  # [B]: frames to end with, or at most
-    shortest: Array | None = None  # [B]: frames before the model may choose to end
+    """What is given of each row, and how long it is to become."""
+
+    given: Int[Array, "B C T"]  # negative where the model chooses
+    known: Int[Array, " B"]  # how many frames at the start are given on every channel
+    total: Int[Array, " B"]  # frames to end with, or at most
+    shortest: Int[Array, " B"] | None = None  # frames before the model may choose to end
 
 
 class Hypotheses(NamedTuple):
-    frames: Array  # [B, K, C, T]; past `length`, a guess
-    length: Array  # [B, K]: frames decided; the last of them has not been read yet
+    """The samples or beams so far."""
+
+    frames: Int[Array, "B K C T"]  # past `length`, a guess
+    length: Int[Array, "B K"]  # frames decided; the last of them has not been read yet
     holds: Holds  # [B, K, C, 1]
-    visible: Array  # [B, K, S]: the slots that hold its past
+    visible: Bool[Array, "B K S"]  # the slots that hold its past
 
 
 class Start(NamedTuple):
+    """What a decoding loop begins with."""
+
     state: Hypotheses
-    scores: Array  # [B, C, T]: the log-probabilities of the frames read so far
-    cache: Any
+    scores: Float[Array, "B C T"]  # the log-probabilities of the frames read so far
+    cache: Cache
 
 
 class Chunk(NamedTuple):
     """The model's answer at W positions, of which the caller keeps some."""
 
-    scores: Array  # [B, K, C, W, V], with the rules applied
+    scores: Float[Array, "B K C W V"]  # with the rules applied
     holds: Holds  # [B, K, C, 1 + W]
-    slots: Array  # [B, K, W]
+    slots: Int[Array, "B K W"]
 
 
 def repeat_passes(
@@ -72,11 +82,11 @@ def repeat_passes(
     """
     per_check = per_check or backend_type().passes_per_check
 
-    def several(state: T) -> T:
-        with jax.named_scope("passes"):
-            return lax.fori_loop(0, per_check, lambda _, state: extend(state), state)
-
-    return lax.while_loop(unfinished, extend if per_check == 1 else several, state)
+    innermost = functools.partial(jax.named_call, name="passes")  # as profiles and compiled programs show that loop
+    if per_check == 1:
+        return innermost(lax.while_loop)(unfinished, extend, state)
+    several = functools.partial(innermost(lax.fori_loop), 0, per_check, lambda _, state: extend(state))
+    return lax.while_loop(unfinished, several, state)
 
 
 def frames_at(frames: Array, times: Array, start: int) -> Array:
@@ -85,8 +95,8 @@ def frames_at(frames: Array, times: Array, start: int) -> Array:
     return jnp.where(times < 0, start, jnp.take_along_axis(frames, jnp.maximum(times, 0), -1, mode="clip"))
 
 
-def blank_start(prompts: Prompts, hypotheses: int, cache: Any, slots: int) -> Start:
-    """Nothing is read yet. A row that outgrows the `slots` of `cache` stops short of its end."""
+def blank_start(prompts: Prompts, hypotheses: int, cache: Cache, slots: int) -> Start:
+    """A start at which nothing has been read. A row that outgrows the `slots` of `cache` stops short of its end."""
     rows, channels, _ = prompts.given.shape
     nothing = jnp.zeros((rows, channels, 1), jnp.int32)
     one = Hypotheses(
@@ -113,8 +123,8 @@ def read_prompts(model: PromptedModel, prompts: Prompts, rules: Rules, hypothese
 
 
 def read_chunk(
-    model: Model, prompts: Prompts, rules: Rules, state: Hypotheses, cache: Any, width: int
-) -> tuple[Chunk, Any]:
+    model: Model, prompts: Prompts, rules: Rules, state: Hypotheses, cache: Cache, width: int
+) -> tuple[Chunk, Cache]:
     """Feeds each hypothesis its last decided frame and the `width` - 1 frames that stand after it."""
     (rows, hypotheses, channels, _), slots = state.frames.shape, state.visible.shape[-1]
     positions = state.length[..., None] + jnp.arange(width)

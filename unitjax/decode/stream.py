@@ -21,7 +21,7 @@ from unitjax.decode import sampling
 from unitjax.decode.driver import Driver
 from unitjax.decode.options import SamplingOptions
 from unitjax.decode.rules import Holds, Rules, track_holds
-from unitjax.decode.state import Hypotheses, Model, Prompts, Start, frames_at
+from unitjax.decode.state import Cache, Hypotheses, Model, Prompts, Start, frames_at
 from unitjax.models.parameters import Params
 
 _CATCH_UP = 16  # frames that the next window reads in one pass
@@ -36,11 +36,11 @@ class StreamPrograms:
         def bind(params: list[Params], rules: Rules) -> Model:
             return driver.bind(params, {}, jnp.asarray(rules.temperature))
 
-        def empty(params: list[Params], channels: int, slots: int) -> Any:
+        def empty(params: list[Params], channels: int, slots: int) -> Cache:
             return bind(params, driver.rules).empty_cache(1, channels, slots)
 
         def extend(
-            cache: Any, params: list[Params], rules: Rules, prompts: Prompts, state: Hypotheses, *draw: Any
+            cache: Cache, params: list[Params], rules: Rules, prompts: Prompts, state: Hypotheses, *draw: Any
         ) -> Any:
             (seed, frame_seeds, top_p, top_k), start = draw, Start(state, jnp.zeros(()), cache)
             key = jax.random.key(seed)
@@ -59,7 +59,7 @@ class StreamPrograms:
             return state.frames[0, 0], state.holds, cache
 
         def read(
-            cache: Any, params: list[Params], rules: Rules, frames: Array, holds: Holds, first: Array, count: Array
+            cache: Cache, params: list[Params], rules: Rules, frames: Array, holds: Holds, first: Array, count: Array
         ) -> Any:
             positions = first + jnp.arange(_CATCH_UP)[None]
             visible = jnp.arange(frames.shape[-1]) <= positions[..., None]

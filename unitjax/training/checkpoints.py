@@ -18,7 +18,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from orbax.checkpoint import v1 as ocp
 
 from unitjax.core.errors import UserError
-from unitjax.core.files import PathLike
+from unitjax.core.files import JsonObject, PathLike
 from unitjax.models.parameters import Params
 from unitjax.training.step import State
 
@@ -38,7 +38,7 @@ class Checkpoint:
     """A trained model on the host. The manifest has its "task", "config" and "assets", such as dictionaries."""
 
     origin: str
-    manifest: dict[str, Any]
+    manifest: JsonObject
     params: Params
 
 
@@ -114,7 +114,7 @@ def saved_by_trainer(step: epath.Path) -> bool:
         return False
 
 
-def read_manifest(path: epath.Path) -> dict[str, Any]:
+def read_manifest(path: epath.Path) -> JsonObject:
     with _explaining(f"Cannot read the checkpoint {path}"):
         manifest: Any = ocp.checkpointables_metadata(path).custom_metadata
     if not isinstance(manifest, dict) or not {"format", "task", "config", "assets"} <= manifest.keys():
@@ -184,7 +184,7 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
                 ),
             )
 
-    def save(self, step: int, state: State, manifest: dict[str, Any], loss: float | None) -> None:
+    def save(self, step: int, state: State, manifest: JsonObject, loss: float | None) -> None:
         with _explaining(self._failure):
             self._orbax.save_checkpointables_async(
                 step,
@@ -212,7 +212,7 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
             self._orbax.close()
 
 
-def _stored(state: State) -> dict[str, Any]:
+def _stored(state: State) -> dict[str, Params]:
     """The parts of a checkpoint. The optimizer's arrays are kept in plain dicts, so that no class of it is recorded."""
     arrays = {_names(path): array for path, array in jax.tree.leaves_with_path(state.optimizer)}
     return {"params": state.params} | ({"moments": unflatten_dict(arrays)} if arrays else {})

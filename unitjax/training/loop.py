@@ -6,7 +6,6 @@ import logging
 import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -17,6 +16,7 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 
 from unitjax.backend.runtime import choose_backend, pass_frames, release_free_memory
 from unitjax.backend.sharding import device_mesh, local_positions, place
+from unitjax.core.files import JsonObject
 from unitjax.data.batching.pipeline import (
     Layout,
     ReportingExamples,
@@ -26,6 +26,7 @@ from unitjax.data.batching.pipeline import (
     steps_in,
     training_batches,
 )
+from unitjax.models.losses import Metrics
 from unitjax.models.parameters import AbstractModel, Params
 from unitjax.training.checkpoints import Saver, best_step, saved_steps
 from unitjax.training.config import OptimizerConfig, TrainConfig
@@ -55,7 +56,7 @@ class Job:
     optimizer: Callable[[optax.Schedule], optax.GradientTransformation]
     training: Sequence[Source]
     validation: Source | None
-    manifest: dict[str, Any]
+    manifest: JsonObject
     before_training: Callable[[], object]  # called on one host, once nothing can refuse the run
     initial_params: Params | None = None  # emptied once they are on the devices
     prefetch: int = 4
@@ -66,7 +67,7 @@ class Job:
 class Outcome:
     workdir: epath.Path
     step: int
-    validation: dict[str, Any]  # empty if the last step was not validated
+    validation: Metrics  # empty if the last step was not validated
     best: epath.Path | None
     stopped_by: signal.Signals | None
 
@@ -88,11 +89,11 @@ def fit(job: Job, run: Run, config: TrainConfig, optimizer_config: OptimizerConf
     layout = Layout(mesh.size, local_positions(mesh), config.update_freq, (pass_frames() or 0) * job.pass_scale)
     steps = range(run.step, max(last, run.step))
     step = run.step
-    metrics: dict[str, Any] = {}
+    metrics: Metrics = {}
     compiled = set()
     stops = StopRequests(mesh)
 
-    def validate(params: Params) -> dict[str, Any]:
+    def validate(params: Params) -> Metrics:
         if not job.validation:
             return {}
         source = Source(ReportingExamples(job.validation.examples, stops.note_data_error), job.validation.plan)

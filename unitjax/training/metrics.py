@@ -10,6 +10,7 @@ from typing import Any
 from etils import epath
 
 from unitjax.core.errors import UserError
+from unitjax.core.files import JsonObject
 from unitjax.core.options import flatten
 from unitjax.core.outputs import replacing
 from unitjax.training.checkpoints import is_remote
@@ -80,7 +81,7 @@ class MetricsLog(contextlib.AbstractContextManager["MetricsLog"]):
         self._board.write_event(Event(wall_time=time.time(), step=step + 1, session_log=restart))
         self._flushed = time.monotonic()
 
-    def write(self, step: int, values: dict[str, Any]) -> None:
+    def write(self, step: int, values: JsonObject) -> None:
         line = json.dumps({"step": step, **values}).encode() + b"\n"
         scalars = [{"tag": name.replace(".", "/"), "simple_value": value} for name, value in flatten(values).items()]
         self._board.write_event(self._event(wall_time=time.time(), step=step, summary={"value": scalars}))

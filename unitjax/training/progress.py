@@ -3,13 +3,12 @@
 import logging
 import math
 import time
-from typing import Any
 
 import jax
 from tqdm.auto import tqdm
 
 from unitjax.core.errors import UserError
-from unitjax.models.losses import Stats
+from unitjax.models.losses import Metrics, Stats
 from unitjax.training.metrics import MetricsLog
 from unitjax.training.step import Objective, add_up
 
@@ -44,7 +43,7 @@ class Progress:
                 check_finite(step, stats["loss"] + stats["grad_norm"], "loss or its gradient")
             self._training_line(updates)
 
-    def validation(self, metrics: dict[str, Any]) -> None:
+    def validation(self, metrics: Metrics) -> None:
         self._write({f"valid_{name}": value for name, value in metrics.items()})
         log.info("step %d  validation  %s", self._step, summary(metrics))
         self._since = time.monotonic()
@@ -62,7 +61,7 @@ class Progress:
         if self._bar.disable:
             log.info("step %d  %s", self._step, text)
 
-    def _write(self, values: dict[str, Any]) -> None:
+    def _write(self, values: Metrics) -> None:
         if self._record:
             self._record.write(self._step, values | {"seconds": self.seconds})
 
@@ -75,5 +74,5 @@ def check_finite(step: int, value: float, what: str) -> None:
         )
 
 
-def summary(metrics: dict[str, Any]) -> str:
+def summary(metrics: Metrics) -> str:
     return "  ".join(f"{name} {value:.4g}" for name, value in metrics.items() if isinstance(value, float))

@@ -14,7 +14,7 @@ import jax
 
 from unitjax.backend.sharding import from_every_host
 from unitjax.core.errors import UserError
-from unitjax.core.files import PathLike
+from unitjax.core.files import JsonObject, PathLike
 from unitjax.core.options import flatten
 from unitjax.core.outputs import locked
 from unitjax.training import checkpoints, metrics
@@ -51,7 +51,7 @@ class Run(contextlib.AbstractContextManager["Run"]):
     def __exit__(self, *error: object) -> None:
         self._held.close()
 
-    def _latest_checkpoint(self) -> tuple[int, dict[str, Any] | None]:
+    def _latest_checkpoint(self) -> tuple[int, JsonObject | None]:
         """The step to go on from, and its manifest."""
         if not (steps := checkpoints.saved_steps(self.path)):
             return 0, None
@@ -84,7 +84,7 @@ class Run(contextlib.AbstractContextManager["Run"]):
         for text in changes.values():
             log.warning("Resuming with a change of %s.", text)
 
-    def check_batches(self, manifest: dict[str, Any]) -> None:
+    def check_batches(self, manifest: JsonObject) -> None:
         """Refuses data that is not what the run, or the other hosts, have."""
         if self.saved and self.saved["batches"] != manifest["batches"]:
             self.refuse("the training data, or the frames in an update (data.max_tokens x train.update_freq), changed")
@@ -112,5 +112,5 @@ class Run(contextlib.AbstractContextManager["Run"]):
         )
 
 
-def as_json(config: Any) -> dict[str, Any]:
+def as_json(config: Any) -> JsonObject:
     return json.loads(json.dumps(dataclasses.asdict(config)))

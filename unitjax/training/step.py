@@ -10,6 +10,7 @@ import numpy as np
 import optax
 from jax import Array
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jaxtyping import PyTree
 
 from unitjax.backend.sharding import AXIS, EVERYWHERE, local_positions, parameter_spec
 from unitjax.data.batching.collate import Arrays
@@ -62,11 +63,13 @@ def abstract_state(shapes: Params, optimizer: Optimizer, mesh: Mesh | AbstractMe
     return jax.tree.map(with_sharding, jax.eval_shape(lambda params: State.fresh(params, optimizer), shapes))
 
 
-def shardings(abstract: Any) -> Any:
+def shardings(abstract: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: leaf.sharding, abstract)
 
 
-def compile_update(objective: Objective, optimizer: Optimizer, abstract: State, *, scale_loss: bool = False) -> Any:
+def compile_update(
+    objective: Objective, optimizer: Optimizer, abstract: State, *, scale_loss: bool = False
+) -> Callable[[State, Inputs, Array], tuple[State, Stats]]:
     """`update(state, batch, seed)` gives the next state and the update's statistics, and consumes the old state."""
     mesh = abstract.step.sharding.mesh  # type: ignore[attr-defined]
 
@@ -108,16 +111,16 @@ class Evaluator:
         self._objective, self._mesh, self._prefetch = objective, mesh, prefetch
 
         @functools.partial(jax.jit, out_shardings=NamedSharding(mesh, EVERYWHERE))
-        def statistics(params: Any, batch: Arrays) -> tuple[Stats, Stats]:
+        def statistics(params: PyTree, batch: Inputs) -> tuple[Stats, Stats]:
             part = {name: array[0] for name, array in batch.items()}
             with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
                 return _add_rows(((sums or objective.sums)(params, part, None), objective.counts(part)))
 
         self.statistics = statistics
 
-    def __call__(self, params: Any, source: Source, abandon: Callable[[], object] = bool) -> Metrics:
+    def __call__(self, params: PyTree, source: Source, abandon: Callable[[], object] = bool) -> Metrics:
         """The loss and the metrics, or nothing if `abandon` says so before some batch."""
-        results: list[Any] = []
+        results: list[tuple[Stats, Stats]] = []
         for batch in evaluation_batches(source, Layout(self._mesh.size, local_positions(self._mesh)), self._prefetch):
             if abandon():
                 return {}
@@ -128,14 +131,14 @@ class Evaluator:
         return {"loss": float(self._objective.loss(sums, counts)), **self._objective.metrics(sums, counts)}
 
 
-def to_devices(batch: Arrays, mesh: Mesh) -> Any:
+def to_devices(batch: Arrays, mesh: Mesh) -> Inputs:
     return jax.make_array_from_process_local_data(NamedSharding(mesh, BATCH), batch)
 
 
-def add_up(statistics: Iterable[Any]) -> Any:
+def add_up(statistics: Iterable[PyTree]) -> PyTree:
     """Fetches trees of statistics and adds them in double precision."""
     return jax.tree.map(lambda *values: np.sum(values, 0, np.float64), *jax.device_get(list(statistics)))
 
 
-def _add_rows(tree: Any) -> Any:
+def _add_rows(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: x.sum(0), tree)
