@@ -49,7 +49,7 @@ class Arguments:
     """Names of the cases to run."""
     rounds: int = 3
     """Fresh processes for each side of each case."""
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
 
 
 def measure(python, side, kind, precision, settings):

@@ -44,7 +44,7 @@ def task_data(precision):
 
 
 def write_speech(folder, random):
-    """DropoutRng of 2 to 12 seconds, with about 3 words, 35 units and 12 letters a second."""
+    """Noise of 2 to 12 seconds, with about 3 words, 35 units and 12 letters a second."""
 
     def symbols(count, rate):
         return " ".join(map(str, random.integers(count, size=int(frames * rate * random.uniform(0.008, 0.012)))))
@@ -103,7 +103,8 @@ def task_train(precision, name, steps):
     source, mesh = task.source(config.data, "train", training=True), sharding.device_mesh()
     optimizer = Optimizer(config.optimizer, 10**5)
     abstract = step.abstract_state(task.abstract_model.shapes, optimizer, mesh, sharded=False)
-    update, seed = step.compile_update(task, optimizer, abstract), sharding.place(np.uint32(1), mesh)
+    update = step.compile_update(task, optimizer, abstract, scale_loss=task.backend.scales_loss)
+    seed = sharding.place(np.uint32(1), mesh)
     fresh = jax.jit(
         lambda key: step.State.fresh(task.abstract_model.initialize(key), optimizer),
         out_shardings=step.shardings(abstract),
