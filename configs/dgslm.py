@@ -4,7 +4,7 @@ python -m unitjax.train --config=configs/dgslm.py
 python -m unitjax.train --config=configs/dgslm.py --config.data.path=DIR --workdir=runs/mine
 """
 
-from unitjax.tasks.dialogue import Config, DataConfig, ModelConfig, OptimizerConfig, TrainConfig
+from unitjax.tasks.dialogue import Config, DataConfig, LossConfig, ModelConfig, OptimizerConfig, TrainConfig
 
 
 def get_config() -> Config:
@@ -18,7 +18,10 @@ def get_config() -> Config:
             decoder_attention_heads=4,
             share_decoder_input_output_embed=True,
             dropout=0.0,
+            rotary_positions=True,
+            qk_norm=True,
         ),
-        optimizer=OptimizerConfig(lr=3e-3, warmup_updates=100),
+        loss=LossConfig(duration_distribution=True, turn_loss_weight=0.5),
+        optimizer=OptimizerConfig(algorithm="muon", lr=3e-3, lr_scheduler="polynomial_decay", warmup_updates=100),
         train=TrainConfig(max_update=300, save_interval_updates=100),
     )

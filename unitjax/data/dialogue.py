@@ -16,7 +16,7 @@ from unitjax.data import corpus
 from unitjax.data.batching.blocks import Blocks, ShortenMethod
 from unitjax.data.batching.collate import Arrays
 from unitjax.data.batching.examples import local_folder
-from unitjax.data.batching.targets import run_targets
+from unitjax.data.batching.targets import TurnTargets, run_targets
 from unitjax.data.formats.dictionary import SPECIALS, Dictionary
 from unitjax.data.shapes import Indices
 from unitjax.data.simulator import simulated_corpus
@@ -34,6 +34,8 @@ class DataConfig:
     """The channels to read; by default all in the folder."""
     side_channels: tuple[str, ...] | None = None
     """The channels that are no speakers, such as pitch; by default those that the folder's units.json names."""
+    silent_units: tuple[Natural, ...] | None = None
+    """The units that are no speech, for predicting and counting turns; by default those of the folder's units.json."""
     train_subset: str = "train"
     """The split to train on."""
     valid_subset: str | None = "valid"
@@ -156,13 +158,15 @@ def check_lengths(blocks: Blocks, limit: int, name: str, *, skip: bool) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class DialogueExamples:
-    """Reads blocks with their next-unit, edge and duration targets; see `run_targets`."""
+    """Reads blocks with their targets; see `run_targets` and `TurnTargets`."""
 
     blocks: Blocks
     delayed: bool
     cap: int | None
+    turns: TurnTargets | None = None
 
     def read(self, indices: Indices, width: int, epoch: int) -> Arrays:
         source, target = self.blocks.read(indices, width, epoch)
         overrun = self.blocks.overrun(indices, self.cap, epoch)
-        return run_targets(source, target, overrun, delayed=self.delayed, cap=self.cap)
+        rows = run_targets(source, target, overrun, delayed=self.delayed, cap=self.cap)
+        return rows | self.turns(self.blocks.read_on(indices, width + self.turns.reach, epoch)) if self.turns else rows

@@ -121,7 +121,7 @@ def read_each(
 
 
 def survey(
-    recordings: Sequence[Recording], channels: int | None = None, skipped: list[str] | None = None
+    recordings: Sequence[Recording], channels: int | None = None, skipped: list[str] | None = None, mono_too: bool = False
 ) -> tuple[int, dict[Recording, float]]:
     """Reads headers for the number of channels, by default the commonest, and each usable recording's seconds."""
     bar = tqdm(recordings, "Reading headers", unit="file", delay=2, disable=None, leave=False)
@@ -131,7 +131,7 @@ def survey(
 
     def seconds(recording: Recording) -> float:
         count, length = sizes[recording]
-        if count != wanted:
+        if count != wanted and not (mono_too and count == 1):
             others = f"{wanted} are needed" if channels else f"most recordings {wanted}"
             raise Unreadable(f"{recording.paths[0]} has {count} channel(s), and {others}.")
         return length

@@ -18,7 +18,7 @@ from unitjax.decode import sampling
 from unitjax.decode.beam import Found
 from unitjax.decode.driver import Driver
 from unitjax.decode.options import ContinuationOptions, StreamOptions
-from unitjax.decode.stream import Stream, StreamPrograms
+from unitjax.decode.stream import RingStream, Stream, StreamPrograms, SwappingStream
 
 log = logging.getLogger(__name__)
 
@@ -65,8 +65,9 @@ class ContinuationDecoder:
         self.driver, self._context, self._max_tokens = driver, context, max_tokens
         self._stream_programs = StreamPrograms(driver)
 
-    def stream(self, context: int, options: StreamOptions) -> Stream:
-        return Stream(self._stream_programs, self.driver.params, self.driver.rules_for(options), context, options)
+    def stream(self, context: int, options: StreamOptions, *, ring: bool) -> Stream:
+        kind = RingStream if ring else SwappingStream
+        return kind(self._stream_programs, self.driver.params, self.driver.rules_for(options), context, options)
 
     def sample(self, prompts: Sequence[np.ndarray], options: ContinuationOptions) -> list[np.ndarray]:
         """For each prompt [channel, time], its samples [sample, channel, time + frames]."""

@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping
 from typing import cast
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh
@@ -23,8 +22,8 @@ from unitjax.decode.state import Model, PromptedModel, Prompts, Start, blank_sta
 from unitjax.models.losses import Inputs
 from unitjax.models.parameters import Params
 
-Bind = Callable[[list[Params], Inputs, Array], Model]
-"""Makes the model inside a compiled program, from its members' parameters, the batch and each channel's temperature."""
+Bind = Callable[[list[Params], Inputs, Rules], Model]
+"""Makes the model inside a compiled program, from its members' parameters, the batch and the rules' temperatures."""
 
 _GREEDY_TEMPERATURE = 1e-4  # dividing by much less would overflow a softmax
 
@@ -94,7 +93,7 @@ class Driver:
     def _begin(
         self, batch: Inputs, params: list[Params], rules: Rules, hypotheses: int, prefill: int, slots: int
     ) -> tuple[Model, Prompts, Start]:
-        model = self.bind(params, batch, jnp.asarray(rules.temperature))
+        model = self.bind(params, batch, rules)
         prompts = Prompts(batch["given"], batch["known"], batch["total"], batch.get("shortest"))
         if prefill:
             return model, prompts, read_prompts(cast(PromptedModel, model), prompts, rules, hypotheses, prefill)

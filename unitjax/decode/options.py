@@ -66,10 +66,10 @@ class DecodeOptions(SamplingOptions):
 
 @options
 class StreamOptions(SamplingOptions):
-    """For a model that holds each unit for a predicted duration."""
+    """For a model that also predicts how long each unit lasts."""
 
     duration_temperature: Annotated[float, pydantic.Field(ge=1e-30, le=1e30)] = 1.0
-    """Divides the predicted durations; above 1 speeds speech up."""
+    """Divides the predicted durations, or multiplies the rate at which runs end; above 1 speeds speech up."""
 
     def rule_settings(self) -> dict[str, Any]:
         return SamplingOptions.rule_settings(self) | {"duration_temperature": self.duration_temperature}

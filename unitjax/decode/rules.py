@@ -27,6 +27,7 @@ class Rules:
     end: int = dataclasses.field(default=0, metadata={"static": True})
     may_end: bool = dataclasses.field(default=False, metadata={"static": True})  # by `end` on the first channel
     delayed: bool = dataclasses.field(default=True, metadata={"static": True})
+    stops: bool = dataclasses.field(default=False, metadata={"static": True})  # whether a run ends is drawn apart
     no_repeat_ngram_size: int = dataclasses.field(default=0, metadata={"static": True})
 
 

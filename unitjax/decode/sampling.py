@@ -62,7 +62,11 @@ def sample(
         answer, cache = read_chunk(model, prompts, rules, state, cache, chunk)
         times = state.length[..., None] + jnp.arange(chunk)
         noise = draw(jnp.take_along_axis(frame_seeds, times, -1, mode="clip")).swapaxes(2, 3)
-        chosen = (keep_likeliest(answer.scores, top_k, top_p) + noise).argmax(-1)
+        if rules.stops:
+            present = frames_at(state.frames, times - 1, rules.start)
+            chosen = _stay_or_change(answer.scores, noise, present, top_k, top_p)
+        else:
+            chosen = (keep_likeliest(answer.scores, top_k, top_p) + noise).argmax(-1)
 
         right = (chosen == frames_at(state.frames, times, rules.start)).at[..., -1].set(False)
         first_wrong = right.argmin(-1, keepdims=True)
@@ -79,6 +83,17 @@ def sample(
         return (carry[0].length < prompts.total[:, None]).any()
 
     return repeat_passes(unfinished, extend, (start.state, start.cache), passes_per_check)
+
+
+def _stay_or_change(
+    scores: Array, noise: Array, present: Array, top_k: int | None, top_p: Array | float | None
+) -> Array:
+    """Draws whether the `present` unit's run goes on and, apart from that, the unit that would follow it."""
+    is_present = present[..., None] == jnp.arange(scores.shape[-1])
+    others, staying = jnp.where(is_present, -jnp.inf, scores), jnp.where(is_present, scores, -jnp.inf).max(-1)
+    log_uniform = -jnp.exp(-jnp.where(is_present, noise, 0).sum(-1))  # from the Gumbel noise that no other unit uses
+    stays = (log_uniform < staying) | jnp.isneginf(others).all(-1)
+    return jnp.where(stays, present, (keep_likeliest(others, top_k, top_p) + noise).argmax(-1))
 
 
 def keep_likeliest(scores: Array, top_k: int | None, top_p: Array | float | None) -> Array:

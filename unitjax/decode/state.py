@@ -143,7 +143,8 @@ def read_chunk(
         visible.reshape(rows, -1, slots),
     )
     log_probs, durations = jax.tree.map(
-        lambda x: x.reshape(rows, channels, hypotheses, width, *x.shape[3:]).swapaxes(1, 2), prediction
+        lambda x: x.reshape(rows, channels, hypotheses, width, *x.shape[3:]).swapaxes(1, 2),
+        (prediction.log_probs, prediction.durations),
     )
 
     starts_run = inputs != frames_at(state.frames, positions - 2, rules.start)
@@ -164,7 +165,9 @@ def read_chunk(
         log_probs -= rules.penalty
     scores = restrict(log_probs, allowed, forced)
     if rules.greedy is not None:
-        scores = jnp.where(rules.greedy[:, None, None] & (scores < scores.max(-1, keepdims=True)), -jnp.inf, scores)
+        staying = rules.stops & (inputs[..., None] == jnp.arange(scores.shape[-1]))
+        beaten = ~staying & (scores < jnp.where(staying, -jnp.inf, scores).max(-1, keepdims=True))
+        scores = jnp.where(rules.greedy[:, None, None] & beaten, -jnp.inf, scores)
     return Chunk(scores, holds, own), cache
 
 

@@ -42,7 +42,7 @@ class ConformerBlock(nnx.Module):
         self.rate = settings.dropout
         self.norms = nnx.List(parts.norm(settings.width, settings.backend) for _ in range(5))
         self.first, self.last = parts.feed_forward(settings, rngs), parts.feed_forward(settings, rngs)
-        self.attention = parts.attention(settings, rngs, positions=parts.positions)
+        self.attention = parts.build_attention(settings, rngs)
         self.convolution = ConvolutionBlock(settings.width, kernel, settings.backend, rngs)
 
     def __call__(self, x: States, context: Context) -> tuple[States, LayerCache]:

@@ -5,12 +5,14 @@ Axes: B rows, C channels, T frames, D width, V vocabulary, H output heads.
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from unitjax.backend.plain import Backend
+from unitjax.data.batching.targets import TURN_SPANS
 from unitjax.models.configs.dialogue import ModelConfig
 from unitjax.models.layers.cache import LayerCache
 from unitjax.models.layers.context import BlockSettings, Context, States
@@ -25,18 +27,48 @@ class Sizes(NamedTuple):
     output_vocabulary: int
     positions: int
     heads: int  # head h of channel c predicts channel c + h, counting round
-    durations: bool
+    durations: bool  # a length for each run
+    stops: bool = False  # or a probability on each frame that the run ends
+    turns: bool = False
 
 
 class Outputs(NamedTuple):
-    """Each head's prediction of the next unit and, if the model has them, of its duration."""
+    """What the heads predict at each position. A head that the model does not have gives None."""
 
-    logits: Float[Array, "B C T H V"]
-    durations: Float[Array, "B C T H"] | None
+    logits: Float[Array, "B C T H V"]  # of the next unit; with `stops`, of the next run's
+    durations: Float[Array, "B C T H"] | None = None
+    stops: Float[Array, "B C T H"] | None = None  # the log-odds that the present run ends
+    turns: Float[Array, "B C T spans"] | None = None  # the log-odds of speech in each of `TURN_SPANS`
+
+    def frame_logits(
+        self, tokens: Int[Array, "B C T"], temperature: Array | float = 1, duration_temperature: Array | float = 1
+    ) -> Float[Array, "B C T H V"]:
+        """The logits of the frame after each of `tokens`.
+
+        With `stops`, the present unit gets the probability that its run goes on, and the other units share the rest.
+        `duration_temperature` then multiplies the rate at which runs end.
+        """
+        logits = self.logits / temperature
+        if self.stops is None:
+            return logits
+        present = self.is_unit(tokens)
+        stop_rate = jnp.maximum(duration_temperature * jax.nn.softplus(self.stops), 1e-30)[..., None]
+        other_units = jax.nn.log_softmax(jnp.where(present, -jnp.inf, logits))
+        return jnp.where(present, -stop_rate, jax.nn.log1mexp(stop_rate) + other_units)
+
+    def is_unit(self, tokens: Int[Array, "B C T"]) -> Bool[Array, "B C T H V"]:
+        """The mask of the logits that belong to these tokens."""
+        heads, vocabulary = self.logits.shape[-2:]
+        return per_head(tokens, heads)[..., None] == jnp.arange(vocabulary)
+
+
+def per_head(x: Shaped[Array, "B C T"], heads: int) -> Shaped[Array, "B C T H"]:
+    """For each head of each channel, the channel that it predicts."""
+    return jnp.stack([jnp.roll(x, -head, axis=1) for head in range(heads)], -1)
 
 
 class DialogueTransformer(Stack):
-    """The dGSLM decoder. A call gives each frame's state, and `predict` the next unit and its duration from that."""
+    """The dGSLM decoder. A call gives each frame's state, and `predict` the heads' outputs from that."""
 
     config: ModelConfig
 
@@ -71,17 +103,9 @@ class DialogueTransformer(Stack):
         self.project_out = Linear(width, outputs, backend, rngs, bias=False) if outputs != width else None
         untied = sizes.heads - config.share_decoder_input_output_embed
         self.unit_heads = table(untied * sizes.output_vocabulary, outputs, rngs) if untied else None
-        self.duration_heads = None
-        if sizes.durations:
-            self.duration_heads = nnx.data(
-                nnx.Linear(
-                    outputs,
-                    sizes.heads,
-                    kernel_init=nnx.initializers.variance_scaling(1 / 3, "fan_in", "uniform"),
-                    precision=lax.Precision.HIGHEST,  # bfloat16 cannot tell long durations apart
-                    rngs=rngs,
-                )
-            )
+        self.duration_heads = _narrow_head(outputs, sizes.heads, rngs) if sizes.durations else None
+        self.stop_heads = _narrow_head(outputs, sizes.heads, rngs) if sizes.stops else None
+        self.turn_head = _narrow_head(outputs, len(TURN_SPANS), rngs) if sizes.turns else None
 
     def __call__(
         self,
@@ -103,4 +127,11 @@ class DialogueTransformer(Stack):
         tables = [self.embedding[...]] if self.config.share_decoder_input_output_embed else []
         tables += [] if self.unit_heads is None else [self.unit_heads[...]]
         logits = self.backend.linear(x, jnp.concatenate(tables)).reshape(*x.shape[:-1], self.sizes.heads, -1)
-        return Outputs(logits, None if self.duration_heads is None else self.duration_heads(x))
+        narrow_heads = self.duration_heads, self.stop_heads, self.turn_head
+        return Outputs(logits, *(None if head is None else head(x) for head in narrow_heads))
+
+
+def _narrow_head(inputs: int, outputs: int, rngs: nnx.Rngs) -> nnx.Linear:
+    """A linear map to a few numbers. It stays in float32, since bfloat16 cannot tell long durations apart."""
+    uniform = nnx.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
+    return nnx.Linear(inputs, outputs, kernel_init=uniform, precision=lax.Precision.HIGHEST, rngs=rngs)

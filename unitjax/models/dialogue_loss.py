@@ -1,4 +1,4 @@
-"""dGSLM's next-unit, edge and duration losses, as sums and counts [B, C, H].
+"""The losses of next units, edges, durations and turns, as sums and counts [B, C, H].
 
 Axes: B rows, C channels, T frames, H output heads, of which head 0 predicts its own channel.
 """
@@ -9,13 +9,15 @@ from typing import cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Shaped
+import optax
+from jaxtyping import Array, Float
 
+from unitjax.data.batching.targets import TURN_SPANS
 from unitjax.models.configs.dialogue import LossConfig
-from unitjax.models.dialogue import Outputs
+from unitjax.models.dialogue import Outputs, per_head
 from unitjax.models.losses import Inputs, Metrics, Stats
 
-_LOSSES = {"next": "next_nll", "edge": "edge_nll", "duration": "duration_mae"}
+_TARGETS = ("next", "edge", "change", "duration", "turn")
 
 
 class DialogueLoss:
@@ -29,31 +31,50 @@ class DialogueLoss:
         self._weights = (weights / weights.size).astype(np.float32)
 
     def counts(self, batch: Inputs) -> Stats:
-        return {target: mask.sum(2) for target, mask in self._masks(batch).items()}
+        counts = {target: mask.sum(2) for target, mask in self._masks(batch).items()}
+        if TURN_SPANS.keys() <= batch.keys():
+            counts["turn"] = self._first_head(_turn_targets(batch)[1].sum((2, 3)))
+        return counts
 
     def sums(self, outputs: Outputs, batch: Inputs) -> Stats:
-        nll = -self.log_probabilities(outputs, batch)
-        correct = outputs.logits.argmax(-1) == self._per_head(batch["target"])
+        """The metric "change_nll" is that of a run's unit, given that the run before it has ended."""
+        logits = outputs.frame_logits(batch["source"])
+        nll, change_nll = _unit_nlls(logits, outputs.is_unit(batch["source"]), outputs.is_unit(batch["target"]))
+        correct = logits.argmax(-1) == per_head(batch["target"], self.heads)
         frames = {"next_nll": nll, "next_accuracy": correct, "edge_nll": nll, "edge_accuracy": correct}
+        frames["change_nll"] = change_nll
         if outputs.durations is not None:
-            duration = self._per_head(batch["duration"])
+            duration = per_head(batch["duration"], self.heads)
             frames["duration_mae"] = jnp.abs(outputs.durations - duration)
             frames["duration_accuracy"] = jnp.round(outputs.durations) == duration
         masks = self._masks(batch)
-        return {name: jnp.where(masks[_target(name)], value, 0).sum(2) for name, value in frames.items()}
+        sums = {name: jnp.where(masks[_target(name)], value, 0).sum(2) for name, value in frames.items()}
+        if outputs.turns is not None:
+            shares, known = _turn_targets(batch)
+            turn_nll = jnp.where(known, optax.sigmoid_binary_cross_entropy(outputs.turns, shares), 0)
+            sums["turn_nll"] = self._first_head(turn_nll.sum((2, 3)))
+        return sums
 
     def log_probabilities(self, outputs: Outputs, batch: Inputs) -> Float[Array, "B C T H"]:
         """The log-probability of each frame's target unit."""
-        wanted = self._per_head(batch["target"])[..., None] == jnp.arange(outputs.logits.shape[-1])
-        return jnp.where(wanted, outputs.logits, 0).sum(-1) - jax.nn.logsumexp(outputs.logits, -1)
+        masks = outputs.is_unit(batch["source"]), outputs.is_unit(batch["target"])
+        return -_unit_nlls(outputs.frame_logits(batch["source"]), *masks)[0]
 
     def objective(self, sums: Stats, counts: Stats, step: Array | None = None) -> Float[Array, ""]:
         """The weighted mean, from sums and counts added over rows. It takes NumPy or JAX arrays."""
-        terms = (
-            weight * (self._weights * sums[_LOSSES[target]] / counts[target].clip(1)).sum()
-            for target, weight in self._config.target_weights.items()
-        )
-        return cast(Array, sum(terms))
+        config, frames = self._config, counts["next"].clip(1)
+        means = {"next": sums["next_nll"] / frames}
+        if config.predicts_stops:  # the two add up to the NLL of a frame
+            means["edge"] = sums["change_nll"] / frames
+            means["duration"] = means["next"] - means["edge"]
+        else:
+            means["edge"] = sums["edge_nll"] / counts["edge"].clip(1)
+        if config.predicts_lengths:
+            means["duration"] = sums["duration_mae"] / counts["duration"].clip(1)
+        total = sum(weight * (self._weights * means[target]).sum() for target, weight in config.target_weights.items())
+        if "turn_nll" in sums:
+            total += config.turn_loss_weight * sums["turn_nll"].sum() / counts["turn"].sum().clip(1)
+        return cast(Array, total)
 
     def metrics(self, sums: Stats, counts: Stats) -> Metrics:
         """Means over all channels, then for each one, from sums and counts added over rows."""
@@ -76,13 +97,27 @@ class DialogueLoss:
 
     def _masks(self, batch: Inputs) -> dict[str, Array]:
         masks = {"next": batch["scored"], "edge": batch["edge"], "duration": batch["duration"] > 0}
-        return {target: self._per_head(mask) for target, mask in masks.items()}
+        masks["change"] = batch["scored"] & (batch["target"] != batch["source"])
+        return {target: per_head(mask, self.heads) for target, mask in masks.items()}
 
-    def _per_head(self, x: Shaped[Array, "B C T"]) -> Shaped[Array, "B C T H"]:
-        return jnp.stack([jnp.roll(x, -head, axis=1) for head in range(self.heads)], -1)
+    def _first_head(self, x: Float[Array, "B C"]) -> Float[Array, "B C H"]:
+        return jnp.pad(x[..., None], ((0, 0), (0, 0), (0, self.heads - 1)))
+
+
+def _unit_nlls(logits: Array, present: Array, wanted: Array) -> tuple[Array, Array]:
+    """The NLL of the wanted unit among all, and among those other than the present one."""
+    own, others = jnp.where(wanted, logits, 0).sum(-1), jax.nn.logsumexp(jnp.where(present, -jnp.inf, logits), -1)
+    staying = jnp.where(present.any(-1), jnp.where(present, logits, 0).sum(-1), -jnp.inf)
+    return jnp.logaddexp(others, staying) - own, others - own
+
+
+def _turn_targets(batch: Inputs) -> tuple[Array, Array]:
+    """The share of speech in each span [B, C, T, spans], and where it is known."""
+    shares = jnp.stack([batch[span] for span in TURN_SPANS], -1)
+    return shares, batch["scored"][..., None] & (shares >= 0)
 
 
 def _target(metric: str) -> str:
     """The frames that a sum is over: those of the target that its name starts with, or else all that are scored."""
     prefix = metric.partition("_")[0]
-    return prefix if prefix in _LOSSES else "next"
+    return prefix if prefix in _TARGETS else "next"

@@ -25,7 +25,7 @@ from unitjax.models.losses import Inputs, Metrics, Stats
 from unitjax.models.parameters import AbstractModel, Params
 from unitjax.tasks.config import Data, TaskConfig
 from unitjax.training.checkpoints import Checkpoint
-from unitjax.training.optimizer import adam
+from unitjax.training.optimizer import configured
 from unitjax.training.run import Run, as_json
 
 log = logging.getLogger(__name__)
@@ -91,7 +91,7 @@ class Task(abc.ABC, Generic[C]):
 
     def optimizer(self, schedule: optax.Schedule) -> optax.GradientTransformation:
         """The optimizer, which is given clipped gradients. `schedule` gives the config's learning rate at each step."""
-        return adam(self.config.optimizer, schedule)
+        return configured(self.config.optimizer, schedule)
 
     def ensemble_traits(self) -> dict[str, object]:
         """The properties that all members of an ensemble must share, keyed by their names in error messages."""

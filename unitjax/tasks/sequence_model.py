@@ -63,7 +63,7 @@ class SequenceModel(TrainedModel, abc.ABC):
         widths = sum(each.config.model.decoder_layers * each.config.model.decoder_embed_dim for each in tasks)
         slots = runtime.working_bytes() // (4 * widths * np.dtype(task.backend.dtype).itemsize)
         driver = Driver(
-            lambda params, batch, temperature: SequenceEnsemble(self._networks(params), batch, temperature),
+            lambda params, batch, rules: SequenceEnsemble(self._networks(params), batch, rules.temperature),
             self._member_params,
             Rules(allowed, start=EOS, end=EOS, may_end=True),
             self._mesh,

@@ -2,13 +2,17 @@
 
 from typing import Literal
 
-from unitjax.core.options import Count, Folder, Kernel, Natural, Positive, Precision, Rate, Weight, options
+from unitjax.core.options import Count, Folder, Kernel, Natural, Positive, Precision, Rate, Weight, options, refuse_set
 
 
 @options
 class OptimizerConfig:
+    algorithm: Literal["adam", "muon"] = "adam"
+    """muon trains the blocks' matrices with Muon, and everything else with Adam."""
     lr: Weight = 5e-4
     """The peak learning rate."""
+    muon_lr_scale: Positive = 2.0
+    """Muon's learning rate as a multiple of lr, for updates of the same size as Adam's."""
     lr_scheduler: Literal["inverse_sqrt", "fixed", "cosine", "polynomial_decay", "tri_stage"] = "inverse_sqrt"
     """The rate after warm-up. Cosine and (linear) polynomial decay end at 0; tri_stage falls exponentially to 1%."""
     warmup_updates: Natural = 4000
@@ -23,6 +27,10 @@ class OptimizerConfig:
     """Decoupled weight decay, on every parameter."""
     clip_norm: Weight = 1.0
     """The gradient's largest norm; 0 for no clipping."""
+
+    def __post_init__(self) -> None:
+        if self.algorithm != "muon":
+            refuse_set(self, ["muon_lr_scale"], "applies only to the muon algorithm")
 
 
 @options

@@ -42,9 +42,11 @@ log = logging.getLogger(__name__)
 
 
 # The seed and the frames of an update decide the batches; the fingerprint of the data covers them.
-MAY_CHANGE = {"optimizer"} | {
-    f"train.{field.name}" for field in dataclasses.fields(TrainConfig) if field.name != "seed"
-}
+MAY_CHANGE = {
+    f"{group}.{field.name}"
+    for group, options in (("train", TrainConfig), ("optimizer", OptimizerConfig))
+    for field in dataclasses.fields(options)
+} - {"train.seed", "optimizer.algorithm"}
 
 
 @dataclasses.dataclass(frozen=True)

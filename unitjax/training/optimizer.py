@@ -1,4 +1,4 @@
-"""The learning-rate schedules, the default Adam, and how any Optax transformation is applied."""
+"""The learning-rate schedules, Adam and Muon, and how any Optax transformation is applied."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +10,9 @@ from jax import Array
 
 from unitjax.models.parameters import Params
 from unitjax.training.config import OptimizerConfig
+
+_MUON_MOMENTUM = 0.9
+_ADAM_UPDATE_SIZE = 0.2  # the usual root mean square of Adam's updates (arXiv 2502.16982)
 
 
 def learning_rate(config: OptimizerConfig, done: Array, max_update: int) -> Array:
@@ -46,8 +49,34 @@ def adam(config: OptimizerConfig, schedule: optax.Schedule) -> optax.GradientTra
     return optax.GradientTransformationExtraArgs(initialize, update)
 
 
+def muon(config: OptimizerConfig, schedule: optax.Schedule) -> optax.GradientTransformation:
+    """Muon, which orthogonalises each update, for the blocks' matrices. Embeddings, heads and vectors get Adam."""
+
+    def matrices(params: Any) -> dict[str, optax.contrib.MuonDimensionNumbers | None]:
+        in_blocks = {name for name in params if "layers" in name.split(".") and name.endswith(".weight")}
+        return {name: optax.contrib.MuonDimensionNumbers(1, 0) if name in in_blocks else None for name in params}
+
+    return optax.contrib.muon(
+        lambda step: config.muon_lr_scale * schedule(step),
+        beta=_MUON_MOMENTUM,
+        consistent_rms=_ADAM_UPDATE_SIZE,
+        muon_weight_dimension_numbers=matrices,
+        weight_decay=config.weight_decay,
+        eps=config.adam_eps,
+        adam_learning_rate=schedule,
+        adam_b1=config.adam_betas[0],
+        adam_b2=config.adam_betas[1],
+        adam_weight_decay=config.weight_decay,
+    )
+
+
+def configured(config: OptimizerConfig, schedule: optax.Schedule) -> optax.GradientTransformation:
+    """The transformation that the config's `algorithm` names."""
+    return (muon if config.algorithm == "muon" else adam)(config, schedule)
+
+
 class Optimizer:
-    """An Optax transformation, behind the config's clipping and on its schedule. By default it is `adam`."""
+    """An Optax transformation, by default the `configured` one, behind the config's clipping and on its schedule."""
 
     def __init__(
         self,
@@ -56,7 +85,7 @@ class Optimizer:
         build: Callable[[optax.Schedule], optax.GradientTransformation] | None = None,
     ):
         self.schedule: optax.Schedule = lambda step: learning_rate(config, jnp.asarray(step), max_update)
-        transformation = build(self.schedule) if build else adam(config, self.schedule)
+        transformation = build(self.schedule) if build else configured(config, self.schedule)
         self._transformation, self._clip_norm = optax.with_extra_args_support(transformation), config.clip_norm
 
     def initialize(self, params: Params) -> optax.OptState:

@@ -91,6 +91,11 @@ class Blocks:
         target = np.where(at_bos, BOS, self._targets(position, epoch))
         return BlockRows(np.where(real[:, None], source, PAD), np.where(scored[:, None], target, PAD))
 
+    def read_on(self, indices: Indices, width: int, epoch: int = 0) -> Frames:
+        """The frames that the targets of `read` are made of, going on past each block's end."""
+        first = self.ends[indices] - self.lengths[indices]
+        return self._take(first[:, None] + np.arange(width), epoch)
+
     def overrun(self, indices: Indices, limit: int | None, epoch: int = 0) -> Int[np.ndarray, "B C"]:
         """For how many frames each block's last unit continues past its end. Counting stops once it reaches `limit`."""
         ends = self.ends[indices][:, None]

@@ -1,10 +1,14 @@
-"""Dense targets for dialogue: the next unit, where a run of one unit starts, and how long it lasts."""
+"""Dense targets for dialogue: the next unit, where a run of one unit starts, how long it lasts, and who speaks next."""
+
+import dataclasses
 
 import numpy as np
-from jaxtyping import Int, Shaped
+from jaxtyping import Bool, Float, Int, Shaped
 
-from unitjax.data.formats.dictionary import PAD
+from unitjax.data.formats.dictionary import EOS, PAD
 from unitjax.data.shapes import Frames
+
+TURN_SPANS = {"now": (0.0, 0.6), "future": (0.6, 2.0)}  # seconds ahead, as in Voice Activity Projection
 
 
 def run_targets(
@@ -33,3 +37,35 @@ def run_targets(
         duration[..., 1:] = duration[..., :-1] * scored[..., 1:]
         duration[..., 0] = 0
     return {"source": source, "target": target, "scored": scored, "edge": edge, "duration": duration}
+
+
+@dataclasses.dataclass(frozen=True)
+class TurnTargets:
+    """The targets of turn prediction: for each frame, the share of speech in each of the `TURN_SPANS` from it on."""
+
+    silent_ids: tuple[int, ...]
+    speakers: Bool[np.ndarray, " C"]  # false for a side channel
+    frame_rate: float
+
+    @property
+    def reach(self) -> int:
+        """How many frames a target looks ahead."""
+        return max(end for _, end in self._spans().values())
+
+    def __call__(self, frames: Frames) -> dict[str, Float[np.ndarray, "B C T"]]:
+        """The targets of all but the last `reach` frames. One that lies past the end of a line is -1."""
+        time = frames.shape[-1] - self.reach
+        speech, ends = (
+            np.pad(mask.cumsum(-1, dtype=np.int32), ((0, 0), (0, 0), (1, 0)))
+            for mask in (~np.isin(frames, self.silent_ids), frames == EOS)
+        )
+        targets = {}
+        for name, (start, end) in self._spans().items():
+            shares = (speech[..., end : end + time] - speech[..., start : start + time]) / (end - start)
+            known = (ends[..., end : end + time] == ends[..., :time]) & self.speakers[:, None]
+            targets[name] = np.where(known, shares, -1).astype(np.float32)
+        return targets
+
+    def _spans(self) -> dict[str, tuple[int, int]]:
+        starts = {name: round(start * self.frame_rate) for name, (start, _) in TURN_SPANS.items()}
+        return {name: (at, max(round(TURN_SPANS[name][1] * self.frame_rate), at + 1)) for name, at in starts.items()}

@@ -7,6 +7,8 @@ from unitjax.core.options import options
 class BlockConfig:
     rotary_positions: bool = False
     """Rotate queries and keys by their position, instead of adding position embeddings."""
+    qk_norm: bool = False
+    """Divide each head's queries and keys by their root mean square, and learn their scale."""
     rms_norm: bool = False
     """Use RMS norm instead of layer norm."""
     gated_feed_forward: bool = False

@@ -76,6 +76,8 @@ class LossConfig:
     """Predict the unit where it changes."""
     duration_prediction: bool = True
     """Predict how long each unit lasts."""
+    duration_distribution: bool = False
+    """Predict a duration as a probability on each frame that the run ends there, instead of as one number."""
     delayed_duration_target: bool = True
     """Predict a duration one frame later, when its unit is known."""
     max_target_durations: Count | None = 256
@@ -86,6 +88,8 @@ class LossConfig:
     """Weight of the edge loss."""
     duration_loss_weight: Positive = 1.0
     """Weight of the duration loss."""
+    turn_loss_weight: Weight = 0.0
+    """Weight of predicting who speaks in the next two seconds. With 0, or with no silent units, nothing does."""
     main_and_cross_weights: tuple[Weight, Weight] = (1.0, 0.0)
     """Weights of predicting a channel from itself and from each other channel."""
     channel_weights: tuple[Weight, ...] | None = None
@@ -105,8 +109,20 @@ class LossConfig:
         for target, (switch, names) in options_by_target.items():
             if target not in self.target_weights:
                 refuse_set(self, names, f"has no effect while {switch} is off")
+        if self.predicts_stops:
+            refuse_set(self, ["delayed_duration_target", "max_target_durations"], "is not for a duration_distribution")
         if channels == 1 and self.main_and_cross_weights[1]:
             raise UserError("The second of main_and_cross_weights has no effect with one channel.")
+
+    @property
+    def predicts_stops(self) -> bool:
+        """Whether each frame has a probability that its run ends."""
+        return self.duration_prediction and self.duration_distribution
+
+    @property
+    def predicts_lengths(self) -> bool:
+        """Whether each run has one predicted length, as in the dGSLM paper."""
+        return self.duration_prediction and not self.duration_distribution
 
     @property
     def target_weights(self) -> dict[str, float]:

@@ -12,6 +12,7 @@ from unitjax.models.layers.cache import KeyValues
 from unitjax.models.layers.context import BlockSettings, Context, States
 from unitjax.models.layers.dropout import dropout
 from unitjax.models.layers.linear import Linear, within
+from unitjax.models.layers.norm import NormClass
 
 Heads = Float[Array, "B C T H K"]
 PositionEncoding = Callable[[Heads, Int[Array, "#B T"]], Heads]
@@ -27,6 +28,7 @@ class Attention(nnx.Module):
         *,
         source_width: int | None = None,
         positions: PositionEncoding | None = None,
+        head_norm: NormClass | None = None,
     ):
         width, backend = settings.width, settings.backend
         self.settings, self.encode_positions = settings, positions
@@ -34,6 +36,7 @@ class Attention(nnx.Module):
         parts = 2 if source_width else 3  # [query,] key, value
         self.fused = Linear(source_width or width, parts * width, backend, rngs, gain=0.5)
         self.output = Linear(width, width, backend, rngs, gain=1.0)
+        self.head_norm = head_norm(width // settings.heads, backend) if head_norm else None
 
     def __call__(
         self, x: States, source: Float[Array, "B C S D"], context: Context, cache: KeyValues | None = None
@@ -52,6 +55,7 @@ class Attention(nnx.Module):
 
     def prepare(self, x: Heads, positions: Int[Array, "#B T"] | None) -> Heads:
         """Queries or keys as they are compared. Attention to an encoder has no `positions`."""
+        x = x if self.head_norm is None else self.head_norm(x)
         return x if self.encode_positions is None or positions is None else self.encode_positions(x, positions)
 
     def cache_memory(self, memory: Float[Array, "B 1 S D"]) -> KeyValues:

@@ -7,26 +7,24 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from unitjax.backend.plain import Backend
 from unitjax.models.configs.block import BlockConfig
 from unitjax.models.layers.attention import Attention, PositionEncoding
 from unitjax.models.layers.cache import KeyValues, LayerCache
 from unitjax.models.layers.context import BlockSettings, Context, States
 from unitjax.models.layers.dropout import dropout, split
 from unitjax.models.layers.feed_forward import FeedForward, GatedFeedForward
-from unitjax.models.layers.norm import LayerNorm, RmsNorm
+from unitjax.models.layers.norm import LayerNorm, Norm, NormClass, RmsNorm
 from unitjax.models.layers.positions import rotate
-
-Norm = Callable[[States], States]
 
 
 class Parts(NamedTuple):
     """The classes and functions that a block uses. Replace one to change every block of a model."""
 
-    norm: Callable[[int, Backend], Norm] = LayerNorm
+    norm: NormClass = LayerNorm
     attention: type[Attention] = Attention
     feed_forward: type[FeedForward] = FeedForward
     positions: PositionEncoding | None = None  # applied to queries and keys, in place of position embeddings
+    head_norm: NormClass | None = None  # applied to each head's queries and keys
 
     @classmethod
     def of(cls, config: BlockConfig) -> "Parts":
@@ -34,6 +32,12 @@ class Parts(NamedTuple):
             norm=RmsNorm if config.rms_norm else LayerNorm,
             feed_forward=GatedFeedForward if config.gated_feed_forward else FeedForward,
             positions=rotate if config.rotary_positions else None,
+            head_norm=RmsNorm if config.qk_norm else None,
+        )
+
+    def build_attention(self, settings: BlockSettings, rngs: nnx.Rngs, source_width: int | None = None) -> Attention:
+        return self.attention(
+            settings, rngs, source_width=source_width, positions=self.positions, head_norm=self.head_norm
         )
 
 
@@ -47,13 +51,10 @@ class TransformerBlock(nnx.Module):
         def norm() -> Norm:
             return parts.norm(settings.width, settings.backend)
 
-        def attention(source_width: int | None) -> Attention:
-            return parts.attention(settings, rngs, source_width=source_width, positions=parts.positions)
-
         self.settings = settings
-        self.self_norm, self.self_attention = norm(), attention(None)
+        self.self_norm, self.self_attention = norm(), parts.build_attention(settings, rngs)
         self.cross_norm: Norm | None = norm() if source_width else None
-        self.cross_attention: Attention | None = attention(source_width) if source_width else None
+        self.cross_attention = parts.build_attention(settings, rngs, source_width) if source_width else None
         self.feed_forward_norm, self.feed_forward = norm(), parts.feed_forward(settings, rngs)
 
     def __call__(self, x: States, context: Context) -> tuple[States, LayerCache]:

@@ -1,11 +1,16 @@
 """Normalisation of each frame."""
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float
 
 from unitjax.backend.plain import NORM_EPSILON, Backend
+
+Norm = Callable[[Array], Array]
+NormClass = Callable[[int, Backend], Norm]  # given the width
 
 
 class LayerNorm(nnx.Module):

@@ -21,7 +21,9 @@ def sinusoids(positions: Int[Array, "*positions"], width: int) -> Float[Array, "
 def rotate(x: Float[Array, "B C T H K"], positions: Int[Array, "#B T"]) -> Float[Array, "B C T H K"]:
     """Rotary positions (arXiv 2104.09864) for queries or keys. Feature i turns together with feature i + K / 2."""
     first, second = jnp.split(x, 2, -1)
-    rates = np.float32(_LONGEST_PERIOD ** -np.linspace(0, 1, first.shape[-1], endpoint=False))
-    angles = positions[:, None, :, None, None] * rates
+    turns_per_frame = _LONGEST_PERIOD ** -np.linspace(0, 1, first.shape[-1], endpoint=False) / (2 * np.pi)
+    # Whole turns overflow and are gone, so an angle is as exact after hours of a stream as at its start.
+    phases = positions.astype(jnp.int32)[:, None, :, None, None] * np.rint(turns_per_frame * 2**32).astype(np.int32)
+    angles = phases.astype(jnp.float32) * (2 * np.pi / 2**32)
     sin, cos = jnp.sin(angles), jnp.cos(angles)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from unitjax.analysis.turn_prediction import TurnPredictions, from_log_odds
 from unitjax.core.errors import UserError, suggestion
 from unitjax.data.formats.dictionary import SPECIALS, UNK
 from unitjax.data.formats.json_lines import Record
@@ -15,9 +16,14 @@ from unitjax.decode.stream import Stream
 class Duplex:
     """A full-duplex conversation: the caller gives some channels chunk by chunk, and the model fills the rest."""
 
-    def __init__(self, stream: Stream, tokenizer: RecordTokenizer, channels: Sequence[str]):
-        self._stream, self._tokenizer, self._channels = stream, tokenizer, channels
-        self.frames = 0  # so far
+    def __init__(
+        self, stream: Stream, tokenizer: RecordTokenizer, channels: Sequence[str], predicted: Sequence[str] | None
+    ):
+        self._stream, self._tokenizer, self._channels, self._predicted = stream, tokenizer, channels, predicted
+        self.frames = 0
+        """The number of frames so far."""
+        self.turns: TurnPredictions | None = None
+        """Who is expected to speak next, on each frame of the latest step, if the model predicts turns."""
 
     def step(
         self, given: Record | str | int | Sequence[int | str] | np.ndarray | None = None, *, frames: int | None = None
@@ -41,8 +47,10 @@ class Duplex:
             units,
             heard=getattr(given, "heard", False),
         )
-        filled = self._stream.push(self._tokenizer.encode(whole, place, allow_free=True))
+        filled, turns = self._stream.push(self._tokenizer.encode(whole, place, allow_free=True))
         self.frames += size
+        if self._predicted:
+            self.turns = from_log_odds(turns, self._channels, self._predicted)
         return UnitRecord(self._tokenizer.decode(filled), self._tokenizer.units_after(whole))
 
     __call__ = step

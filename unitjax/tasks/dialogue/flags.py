@@ -28,6 +28,8 @@ class DialogueGeneration(ContinuationOptions):
 
     nbest: Count | None = None
     """Write this many hypotheses of the beam, each with its rank and score."""
+    predict_turns: bool = False
+    """Add to each output who the model expects to speak next, on every frame. With frames=0, that is all it adds."""
     encoder: str | None = None
     """The encoder of the model's units. The input is then an audio file, a folder of them or a wav2vec manifest."""
     layer: Count | None = None

@@ -7,10 +7,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar, Unpack, cast, overload
 
+import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
 from unitjax.analysis.timeline import Conversation
+from unitjax.analysis.turn_prediction import TurnPredictions, from_log_odds
 from unitjax.backend import runtime
 from unitjax.backend.sharding import AcrossRows
 from unitjax.core.errors import UserError
@@ -86,16 +88,13 @@ class DialogueModel(TrainedModel):
         allowed = np.all([member.own_symbols() for member in members], 0)
         allowed[:, UNK] = ~allowed.any(1)  # a channel that output_dictionary_size left no symbol learned only this
         start = BOS if self.config.data.add_bos_token else EOS
-        rules = Rules(allowed, start=start, end=EOS, delayed=self.config.loss.delayed_duration_target)
+        loss = self.config.loss
+        rules = Rules(allowed, start=start, end=EOS, delayed=loss.delayed_duration_target, stops=loss.predicts_stops)
         slots = runtime.working_bytes() // sum(self._bytes_per_slot(member) for member in members)
-        driver = Driver(
-            lambda params, _, temperature: DialogueEnsemble(self._networks(params), temperature),
-            self._member_params,
-            rules,
-            self._mesh,
-        )
+        driver = Driver(self._decoding_model, self._member_params, rules, self._mesh)
         self.decoder = ContinuationDecoder(driver, self.context, slots)
         self._score_batch = AcrossRows(self._statistics, self._mesh)
+        self._turn_batch = AcrossRows(self._turns, self._mesh)
         self._feature_batch = AcrossRows(self._states, self._mesh, static=("depth",))
 
     def __repr__(self) -> str:
@@ -137,11 +136,43 @@ class DialogueModel(TrainedModel):
         settings, context = StreamOptions(**options), self.context if context is None else context
         if context not in range(1, self.context + 1):
             raise UserError(f"context must be from 1 to the model's {self.context} frames.")
-        return Duplex(self.decoder.stream(context, self._checked(settings)), self.tokenizer, self.channels)
+        # A model that always saw <s> first would miss it once it had left the ring.
+        ring = all(each.config.model.rotary_positions for each in self._tasks) and not self.config.data.add_bos_token
+        stream = self.decoder.stream(context, self._checked(settings), ring=ring)
+        return Duplex(stream, self.tokenizer, self.channels, self.speakers if self.predicts_turns else None)
+
+    @property
+    def predicts_turns(self) -> bool:
+        return self.task.turn_targets is not None
+
+    def predict_turns(self, dialogues: Sequence[Record]) -> list[TurnPredictions]:
+        """Returns, for each dialogue, speaker and frame, the probability of speech "now" and in the "future".
+
+        These are the 0.6 s from that frame on and the 1.4 s after them. Only earlier frames are used.
+        """
+        self._need_turn_head()
+        return [
+            from_log_odds(np.concatenate([turns[:, new] for turns, new in pieces], 1), self.channels, self.speakers)
+            for pieces in self._in_windows(dialogues, self._turn_batch)
+        ]
 
     def output_lines(self, path: Path, options: DialogueGeneration) -> Iterator[str]:
+        if options.predict_turns:
+            self._need_turn_head()
         records = self._encode_audio(path, options) if options.encoder or is_audio(path) else read_records(path)
-        return map(json_line, self._continue(list(records), options))
+        outputs = list(self._continue(list(records), options))
+        if options.predict_turns:
+            heard = [UnitRecord(output, heard=True) for output in outputs]
+            turns = jax.tree.map(lambda x: x.astype(float).round(3).tolist(), self.predict_turns(heard))
+            outputs = [{**output, "turns": own} for output, own in zip(outputs, turns, strict=True)]
+        return map(json_line, outputs)
+
+    def _need_turn_head(self) -> None:
+        if not self.predicts_turns:
+            raise UserError(
+                f"{self._origin} predicts no turns. Train or fine-tune it with loss.turn_loss_weight "
+                "and data.silent_units."
+            )
 
     def _encode_audio(self, path: Path, options: DialogueGeneration) -> Iterator[tuple[str, Record]]:
         from unitjax.audio.encoder import load_encoder  # only audio prompts pay for importing it
@@ -158,12 +189,12 @@ class DialogueModel(TrainedModel):
             attention_kernel=self.task.backend.kernel,
         )
         encoder.units.check(self.units, "the encoder", self._origin)
-        _, recordings = survey(find_recordings(path, options.speaker_files), len(self.speakers))
+        _, recordings = survey(find_recordings(path, options.speaker_files), len(self.speakers), mono_too=True)
         for recording, heard in read_each(recordings, lambda x: encoder.encode(x.paths, frames=options.prompt_frames)):
             place = str(recording.paths[0])
             rows = [heard[name] for name in unit_channels(heard, place, ())]
-            unheard = dict.fromkeys(self.channels, [SPECIALS[UNK]] * len(rows[0].split()))  # side channels are filled
-            channels = unheard | dict(zip(self.speakers, rows, strict=True))
+            unheard = dict.fromkeys(self.channels, [SPECIALS[UNK]] * len(rows[0].split()))  # for the model to fill
+            channels = unheard | dict(zip(self.speakers, rows, strict=False))
             yield place, UnitRecord({"audio": recording.name} | channels, heard.units, heard=True)
 
     def _continue(self, records: Sequence[tuple[str, Record]], options: DialogueGeneration) -> Iterator[Record]:
@@ -305,6 +336,8 @@ class DialogueModel(TrainedModel):
             targets = run_targets(
                 source[None], target[None], delayed=loss.delayed_duration_target, cap=loss.max_target_durations
             )
+            if turns := self.task.turn_targets:
+                targets |= turns(np.pad(frames, ((0, 0), (0, 1 + turns.reach)), constant_values=EOS)[None])
             for start, new, end in windows(frames.shape[1] + read_last, self.context - bos) or [Window(0, 0, 0)]:
                 row = {name: np.pad(x[0, :, new:end], ((0, 0), (bos + new - start, 0))) for name, x in targets.items()}
                 rows.append(row | {"source": np.pad(source[:, start:end], ((0, 0), (bos, 0)), constant_values=BOS)})
@@ -325,6 +358,12 @@ class DialogueModel(TrainedModel):
             criterion.counts(batch),
             criterion.log_probabilities(outputs, batch)[..., 0],
         )
+
+    def _turns(self, batch: Inputs, params: Sequence[Params]) -> Array | None:
+        return DialogueEnsemble(self._networks(params))(batch["source"]).turns
+
+    def _decoding_model(self, params: Sequence[Params], batch: Inputs, rules: Rules) -> DialogueEnsemble:
+        return DialogueEnsemble(self._networks(params), rules.temperature, rules.duration_temperature)
 
     def _states(self, batch: Inputs, params: Sequence[Params], depth: int | None) -> States:
         return self.task.bind(params[0])(batch["source"], depth=depth)[0]

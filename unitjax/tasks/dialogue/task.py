@@ -18,9 +18,10 @@ from unitjax.data import corpus
 from unitjax.data.batching.blocks import Blocks
 from unitjax.data.batching.pipeline import Source
 from unitjax.data.batching.plan import BatchPlan
+from unitjax.data.batching.targets import TurnTargets
 from unitjax.data.channels import check_side_channels, known_speakers, side_channels_among
 from unitjax.data.dialogue import DataConfig, DialogueExamples, check_lengths, new_dictionary, occurring_symbols
-from unitjax.data.formats.units import Units
+from unitjax.data.formats.units import FRAME_RATE, Units
 from unitjax.data.records import RecordTokenizer, opening_frames
 from unitjax.interop import speech_dlm
 from unitjax.interop.fairseq import FairseqCheckpoint
@@ -50,6 +51,8 @@ from unitjax.training.run import Run, as_json
 log = logging.getLogger(__name__)
 
 _SYMBOLS = "channel_symbols"  # the asset that lists what each channel had in training, if the dictionary has others too
+_TURNS = "turn_prediction"  # the asset with the silent units and the frame rate that the turn head learned
+_OPTIONAL_HEADS = ("duration_heads.", "stop_heads.", "turn_head.")
 
 
 class Dialogue(Task[Config]):
@@ -71,7 +74,16 @@ class Dialogue(Task[Config]):
         self.predicted = min(config.data.output_dictionary_size or vocabulary, vocabulary)
         self.context = config.model.max_target_positions or config.data.tokens_per_sample + config.data.add_bos_token
         outputs = vocabulary if config.model.share_decoder_input_output_embed else self.predicted
-        self.sizes = Sizes(vocabulary, outputs, self.context, self.criterion.heads, config.loss.duration_prediction)
+        self.turn_targets = self._turn_targets(**assets[_TURNS]) if _TURNS in assets else None
+        self.sizes = Sizes(
+            vocabulary,
+            outputs,
+            self.context,
+            self.criterion.heads,
+            durations=config.loss.predicts_lengths,
+            stops=config.loss.predicts_stops,
+            turns=self.turn_targets is not None,
+        )
 
     def build(self, rngs: nnx.Rngs) -> DialogueTransformer:
         return DialogueTransformer(self.config.model, self.sizes, self.backend, rngs)
@@ -91,9 +103,11 @@ class Dialogue(Task[Config]):
 
     def ensemble_traits(self) -> dict[str, object]:
         loss = self.config.loss
-        timing = {"delayed_duration_target": loss.delayed_duration_target} if loss.duration_prediction else {}
+        timing = {"delayed_duration_target": loss.delayed_duration_target} if loss.predicts_lengths else {}
         return timing | {
             "channels or dictionaries": self.dictionaries,
+            "duration_distribution": loss.predicts_stops,
+            "turn prediction": self.assets.get(_TURNS),
             "add_bos_token": self.config.data.add_bos_token,
             "output_dictionary_size": self.config.data.output_dictionary_size,
             "cross-channel prediction": self.criterion.heads,
@@ -111,6 +125,15 @@ class Dialogue(Task[Config]):
     def nll_and_symbols(self, metrics: Metrics) -> tuple[float, int]:
         """Takes the lower of the two NLLs, since a model trained on edges alone may score other frames badly."""
         return min(metrics["next_nll"], metrics.get("edge_nll", math.inf)), self.predicted
+
+    def adapt(self, parent: Checkpoint) -> None:
+        """Starts from zeros the heads that the parent lacks, and leaves out those that only it has."""
+        shapes = self.abstract_model.shapes
+        for name in sorted(shapes.keys() ^ parent.params.keys()):
+            if name.startswith(_OPTIONAL_HEADS):
+                log.info("%s is %s.", name, "new" if name in shapes else "left out")
+                if parent.params.pop(name, None) is None:
+                    parent.params[name] = np.zeros(shapes[name].shape, np.float32)
 
     @classmethod
     def dictionary_folder(cls, data: DataConfig) -> Path | None:
@@ -147,6 +170,8 @@ class Dialogue(Task[Config]):
             assets[_SYMBOLS] = inherited[_SYMBOLS]
         elif set(known_speakers(channels, units.side_channels)) != _sharing_dictionary(channels, folders[0], inherited):
             assets[_SYMBOLS] = _channel_symbols(corpora, dictionaries, inherited.get(_SYMBOLS, {}))
+        if turns := inherited.get(_TURNS) if run.saved else _turn_settings(config, units, dictionaries):
+            assets[_TURNS] = turns
         task = cls(config, assets, backend)
 
         sources = [task._source(data, frames, data.train_subset, training=True) for frames in corpora]
@@ -193,10 +218,28 @@ class Dialogue(Task[Config]):
 
     def block_source(self, blocks: Blocks, name: str, max_tokens: int, limit: int, *, skip: bool) -> Source:
         check_lengths(blocks, limit, name, skip=skip)
-        examples = DialogueExamples(
-            blocks, self.config.loss.delayed_duration_target, self.config.loss.max_target_durations
-        )
+        loss = self.config.loss
+        examples = DialogueExamples(blocks, loss.delayed_duration_target, loss.max_target_durations, self.turn_targets)
         return Source(examples, BatchPlan(blocks.lengths, max_tokens, max_length=limit))
+
+    def _turn_targets(self, silent_units: Sequence[str], frame_rate: float) -> TurnTargets:
+        ids = self.dictionaries[self.channels[0]].ids
+        speakers = np.isin(self.channels, self.speakers or self.channels)
+        return TurnTargets(tuple(ids[unit] for unit in silent_units), speakers, frame_rate)
+
+
+def _turn_settings(config: Config, units: Units, dictionaries: Dictionaries) -> Assets | None:
+    """What a new run's turn head is to learn, or None if it gets none."""
+    known = next(iter(dictionaries.values())).ids
+    silent = [unit for unit in map(str, units.silent_units or ()) if unit in known]
+    if config.data.silent_units and not silent:
+        raise UserError("None of data.silent_units occurs in the data.")
+    if not config.loss.turn_loss_weight:
+        return None
+    if not silent:
+        log.warning("The model will not predict turns. For that, name the silence with data.silent_units, such as 0,1.")
+        return None
+    return {"silent_units": silent, "frame_rate": units.frame_rate or FRAME_RATE}
 
 
 def _inherited_dictionaries(channels: list[str], run: Run, parent: Checkpoint | None) -> tuple[Dictionaries, str]:
@@ -215,14 +258,15 @@ def _inherited_dictionaries(channels: list[str], run: Run, parent: Checkpoint | 
 
 
 def _units(data: DataConfig, folders: Sequence[Path], channels: list[str], inherited: Assets, origin: str) -> Units:
-    """The units' metadata from the folders and earlier weights, with the config's side channels if it names any."""
+    """The units' metadata from the folders and earlier weights, with the config's side channels and silent units."""
     if sorted(inherited.get("dictionaries", ())) != channels:  # a parent's side channels say nothing of other channels
         inherited = dataclasses.replace(Units.of_assets(inherited), side_channels=None).assets()
     units = Units.for_training(folders, inherited, origin)
     side = check_side_channels(data.side_channels, channels, folders[0])
     if side is None:
         side = side_channels_among(units.side_channels, channels)
-    return dataclasses.replace(units, side_channels=side)
+    silent = units.silent_units if data.silent_units is None else data.silent_units
+    return dataclasses.replace(units, side_channels=side, silent_units=silent)
 
 
 def _sharing_dictionary(channels: list[str], folder: Path, inherited: Assets) -> set[str]:
