@@ -29,7 +29,7 @@ class Arguments:
 
 
 def small(variant, seed, arguments):
-    """The default config's sizes, with the variant's losses and, if it has any, cross-attention."""
+    """The sizes of dgslm_small, with the variant's losses and, if it has any, cross-attention."""
     published = unitjax.load_config(f"dlm{variant}")
     changes = {
         "data.path": arguments.data,
@@ -38,7 +38,7 @@ def small(variant, seed, arguments):
         "train": {"seed": seed, "max_update": arguments.updates, "save_interval_updates": 800, "log_interval": 100},
     }
     return unitjax.load_config(
-        "dgslm", changes | ({} if published.model.cross_layers else {"model.decoder_cross_layers": 0})
+        "dgslm_small", changes | ({} if published.model.cross_layers else {"model.decoder_cross_layers": 0})
     )
 
 

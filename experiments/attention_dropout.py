@@ -53,7 +53,9 @@ def main(data: Path, lines: int = 2, updates: int = 400, seeds: tuple[int, ...] 
                 changes = {"data.path": folder, "model.attention_dropout": rate, "train.seed": seed}
                 changes |= {"train.max_update": updates, "train.save_interval_updates": 25}
                 with mock.patch.object(attention, "attend", attend):
-                    workdir = unitjax.fit(unitjax.load_config("dgslm", changes), f"{folder}/{form}-{seed}").workdir
+                    workdir = unitjax.fit(
+                        unitjax.load_config("dgslm_small", changes), f"{folder}/{form}-{seed}"
+                    ).workdir
                 log = [json.loads(line) for line in (workdir / "metrics.jsonl").read_text().splitlines()]
                 curve = [line for line in log if "valid_loss" in line]
                 best = min(curve, key=lambda line: line["valid_loss"])

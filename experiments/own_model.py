@@ -6,7 +6,6 @@ python -m unitjax.evaluate --checkpoint=runs/own_model --config=own_model.py
 
 import dataclasses
 
-import jax
 import jax.numpy as jnp
 import optax
 
@@ -32,11 +31,11 @@ class Config(dialogue.Config):
     loss: LossConfig = dataclasses.field(default_factory=LossConfig)
 
 
-class NormedAttention(Attention):
-    """Divides queries and keys by their root mean square before they are compared."""
+class CappedAttention(Attention):
+    """Keeps every feature of the queries and keys between -3 and 3."""
 
     def prepare(self, x, positions):
-        return super().prepare(x * jax.lax.rsqrt(jnp.mean(x**2, -1, keepdims=True) + 1e-6), positions)
+        return super().prepare(3 * jnp.tanh(x / 3), positions)
 
 
 class Network(DialogueTransformer):
@@ -45,7 +44,7 @@ class Network(DialogueTransformer):
         self.partner_head = Linear(self.width, sizes.vocabulary, backend, rngs)
 
     def choose_parts(self, config):
-        return super().choose_parts(config)._replace(attention=NormedAttention)
+        return super().choose_parts(config)._replace(attention=CappedAttention)
 
 
 class PartnerDialogue(Dialogue):
@@ -74,5 +73,6 @@ unitjax.register(PartnerDialogue, DialogueModel)
 
 
 def get_config():
-    small = unitjax.load_config("dgslm", {"model.rotary_positions": True})
-    return Config(data=small.data, model=small.model, optimizer=small.optimizer, train=small.train)
+    small = unitjax.load_config("dgslm", {"optimizer.algorithm": "adam"})
+    loss = LossConfig(duration_distribution=True)
+    return Config(data=small.data, model=small.model, loss=loss, optimizer=small.optimizer, train=small.train)

@@ -8,5 +8,5 @@ import unitjax
 
 def get_config():
     return unitjax.load_config(
-        "dgslm", {"data.max_tokens": 4096, "train.max_update": 800, "train.save_interval_updates": 800}
+        "dgslm_small", {"data.max_tokens": 4096, "train.max_update": 800, "train.save_interval_updates": 800}
     )

@@ -37,13 +37,13 @@ TINY = {
 }
 
 
-def tiny_config(changes=None):
-    return unitjax.load_config("dgslm", TINY | (changes or {}))
+def tiny_config(changes=None, name="dgslm_small"):
+    return unitjax.load_config(name, TINY | (changes or {}))
 
 
 def tiny_flags(workdir, changes=None):
     options = (TINY | (changes or {})).items()
-    return ["--config=dgslm", f"--workdir={workdir}", *(f"--config.{name}={value}" for name, value in options)]
+    return ["--config=dgslm_small", f"--workdir={workdir}", *(f"--config.{name}={value}" for name, value in options)]
 
 
 def read_json(path):

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from unitjax.tasks.chain import text_to_units as text_to_units
     from unitjax.tasks.dialogue.minimal_pairs import score_pairs as score_pairs
     from unitjax.tasks.dialogue.turn_report import compare_turns as compare_turns
+    from unitjax.tasks.dialogue.turn_report import score_turn_predictions as score_turn_predictions
     from unitjax.tasks.loading import load as load
     from unitjax.tasks.registry import register as register
     from unitjax.tasks.training import fit as fit
@@ -30,6 +31,7 @@ _HOMES = {
     "load_vocoder": "audio.vocoder",
     "register": "tasks.registry",
     "score_pairs": "tasks.dialogue.minimal_pairs",
+    "score_turn_predictions": "tasks.dialogue.turn_report",
     "text_to_units": "tasks.chain",
     "timeline": "analysis.timeline",
     "turn_taking": "analysis.turns",

@@ -12,7 +12,7 @@ from unitjax.core.options import Marks, changed_values, options
 from unitjax.tasks.dialogue.flags import Continuations
 
 if TYPE_CHECKING:
-    from unitjax.analysis.report import Report
+    from unitjax.analysis.report import WrittenReport
 
 
 @options
@@ -33,6 +33,8 @@ class Arguments(cli.ModelArguments):
     """The channels that are no speakers, such as pitchA,pitchB; by default those that the data or model declares."""
     speaker_files: Marks = ()
     """For audio with a file for each speaker: what tells their names apart, such as _A,_B."""
+    predictions: bool = False
+    """Score the model's predictions of who speaks next, instead of continuing dialogues."""
     continuations: OmitArgPrefixes[Continuations] = dataclasses.field(default_factory=Continuations)
 
 
@@ -49,18 +51,23 @@ def main() -> None:
     print(f"\nWrote turns.md, turns.json and turns.png in {arguments.output}")
 
 
-def _report(arguments: Arguments) -> "Report":
-    from unitjax.tasks.dialogue.turn_report import compare_turns, describe_turns
+def _report(arguments: Arguments) -> "WrittenReport":
+    from unitjax.tasks.dialogue.turn_report import compare_turns, describe_turns, score_turn_predictions
 
     data, split, settings = arguments.data, arguments.split, changed_values(arguments.continuations)
     known: dict[str, Any] = {"silent_units": arguments.silent_units, "side_channels": arguments.side_channels}
     if arguments.checkpoint:
         if arguments.speaker_files:
             raise UserError("speaker_files is for audio, and a model continues units.")
-        return compare_turns(arguments.load_for(data, "dialogue"), data, split, **known, **settings)
+        if arguments.predictions and (unused := settings.keys() - {"seed"}):
+            raise UserError(f"{min(unused)} has no effect with predictions.")
+        report = score_turn_predictions if arguments.predictions else compare_turns
+        return report(arguments.load_for(data, "dialogue"), data, split, **known, **settings)
     if data is None:
         raise UserError("Give --data, --checkpoint or both.")
-    if unused := settings.keys() | (changed_values(arguments).keys() & {"precision", "attention_kernel"}):
+    if unused := settings.keys() | (
+        changed_values(arguments).keys() & {"precision", "attention_kernel", "predictions"}
+    ):
         raise UserError(f"{min(unused)} has no effect without a checkpoint.")
     return describe_turns(data, split, speakers=arguments.speaker_files, **known)
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 import unitjax
 from tests.support import DIALOGUE, read_json, reference_model, write_calls
 from unitjax import UserError
+from unitjax.analysis.turn_prediction import find_cases, score_tests
 from unitjax.tasks.dialogue.turn_report import describe_turns
 
 
@@ -43,6 +44,53 @@ def test_intervals_come_from_resampling_dialogues():
     assert turns.ipu.seconds_per_minute_interval == pytest.approx((mean - 1.96 * error, mean + 1.96 * error), abs=0.3)
 
 
+def test_excerpts_of_one_call_are_resampled_together():
+    calls = [np.arange(100)[None] < share for share in (10, 30, 50, 90)]
+    whole, cut = unitjax.turn_taking(calls), unitjax.turn_taking(calls * 9, calls=[0, 1, 2, 3] * 9)
+    assert cut.ipu.seconds_per_minute_interval == pytest.approx(whole.ipu.seconds_per_minute_interval)
+
+
+def test_backchannels_and_contained_speech_do_not_take_the_floor():
+    first = "x" * 25 + "." * 20 + "x" * 30
+    second = "." * 12 + "xx" + "." * 14 + "x" * 20 + "." * 5 + "x" * 12 + "." * 10
+    turns = unitjax.turn_taking([dialogue(first, second)], silent_units=[0])
+    assert turns.floor_transfer.durations.tolist() == [0.3, -0.3]
+    assert (turns.backchannel.durations.tolist(), turns.interruption.durations.tolist()) == ([0.2], [0.3])
+    later = unitjax.turn_taking([dialogue(first, second.replace("xx.", "xxx", 1))], silent_units=[0])
+    assert later.distances(turns)["backchannel"] == pytest.approx(0.1) and later.distances(turns)["pause"] is None
+
+
+def test_the_cases_of_the_prediction_tests():
+    first = "x" * 40 + "." * 4 + "x" * 16 + "." * 50
+    second = "." * 64 + "x" * 46
+    first = first[:75] + "xx" + first[77:]
+    cases = find_cases(np.array(list(dialogue(first, second).values()), bool), 50)
+    assert {case for case in cases if case.answer or case.test != "backchannel_prediction"} == {
+        ("shift_or_hold", 1, 202, 212, False),
+        ("shift_prediction", 1, 175, 200, False),
+        ("shift_or_hold", 1, 302, 312, True),
+        ("shift_prediction", 1, 275, 300, True),
+        ("short_or_long", 1, 320, 330, True),
+        ("short_or_long", 0, 375, 385, False),
+        ("backchannel_prediction", 0, 350, 375, True),
+    }
+    unanswered = [case[1:4] for case in cases if (case.test, case.answer) == ("backchannel_prediction", False)]
+    assert unanswered == [(1, 150, 175), (1, 175, 200)]
+
+
+def test_knowing_the_future_passes_the_prediction_tests_and_the_baselines_do_not():
+    random, dialogues, foresight = np.random.default_rng(0), [], []
+    for _ in range(2):
+        stretches = [[(x, not x)] * 260 + [(False, False)] * 20 for x in random.random(60) < 0.5]
+        dialogues.append(active := np.concatenate(stretches).T)
+        ahead = [{"now": np.roll(row, -25) * 1.0, "future": np.roll(row, -60) * 1.0} for row in active]
+        foresight.append(dict(zip("AB", ahead, strict=True)))
+    scores = score_tests(dialogues[:1], foresight[:1], dialogues[1:], 50)
+    for test in ("shift_or_hold", "shift_prediction"):
+        assert scores[test].cases > 20 and scores[test][1:3] == (1, 0.5) and scores[test].logistic_regression < 0.7
+    assert scores["backchannel_prediction"] == (0, None, None, None)
+
+
 def test_loudness_tells_who_speaks(tmp_path):
     turns = unitjax.turn_taking([write_calls(tmp_path, 1) / "call0.flac"])
     assert (turns.ipu.count, turns.pause.count, turns.gap.count) == (6, 0, 0) and 300 <= turns.ipu.frames <= 310
@@ -75,6 +123,11 @@ def test_a_comparison_counts_the_same_frames_in_every_set(tmp_path):
     assert all((example[:, :4] == report.examples["real"][:, :4]).all() for example in report.examples.values())
     report.write(tmp_path)
     assert read_json(tmp_path / "turns.json")["T = 2"]["ipu"]["count"] == report.turns["T = 2"].ipu.count
+    used = read_json(tmp_path / "turns.json")["T = 2"]["settings"]
+    assert (used["seed"], used["temperature"], used["checkpoints"]) == (0, 2, [str(DIALOGUE / "dlm5.pt")])
+    answered = unitjax.compare_turns(reference_model("dlm5"), DIALOGUE / "bin", given="unitB", **options)
+    assert all((example[1] == report.examples["real"][1]).all() for example in answered.examples.values())
+    assert answered.talking_over.keys() == report.turns.keys()
     assert (tmp_path / "turns.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -14,7 +14,7 @@ from unitjax.backend.runtime import choose_backend
 from unitjax.models.layers.positions import rotate
 from unitjax.tasks import registry
 
-MODERN = {f"model.{name}": True for name in ("rotary_positions", "rms_norm", "gated_feed_forward")}
+MODERN = {f"model.{name}": True for name in ("rotary_positions", "qk_norm", "rms_norm", "gated_feed_forward")}
 
 
 def waves(tree):
@@ -29,6 +29,7 @@ def test_rotary_scores_depend_only_on_the_distance():
     query, key = np.random.default_rng(0).normal(size=(2, 1, 1, 1, 1, 8))
     score = lambda at, to: float((rotate(query, jnp.array([[at]])) * rotate(key, jnp.array([[to]]))).sum())  # noqa: E731
     assert score(5, 2) == pytest.approx(score(103, 100), abs=1e-4) != score(5, 3)
+    assert score(10**9 + 5, 10**9 + 2) == pytest.approx(score(5, 2), abs=1e-4)
     assert score(7, 7) == pytest.approx((query * key).sum(), abs=1e-5)
 
 
@@ -48,6 +49,7 @@ def test_every_task_takes_the_modern_parts_and_recomputation_changes_no_gradient
     random = np.random.default_rng(0)
     params = {name: np.float32(random.normal(0, 0.1, x.shape)) for name, x in task.abstract_model.shapes.items()}
     assert not [name for name in params if name.endswith(("self_norm.bias", "layers.0.norms.0.bias"))]
+    assert [name for name in params if name.endswith("head_norm.scale")]
     expected, found = (jax.jit(jax.grad(each))(params) for each in (plain, recomputed))
     for name, gradient in expected.items():
         np.testing.assert_allclose(found[name], gradient, rtol=1e-3, atol=1e-5, err_msg=name)

@@ -40,9 +40,7 @@ def test_the_example_model_trains_resumes_evaluates_and_generates_but_is_refused
     logged = read_jsonl(workdir / "metrics.jsonl")[-1]
     scores = unitjax.load(workdir / "latest", precision="float32").evaluate()
     assert scores["loss"] == pytest.approx(logged["valid_loss"], rel=1e-5)
-    assert scores["loss"] == pytest.approx(
-        scores["edge_nll"] + scores["duration_mae"] + scores["partner_nll"] / 2, 0.05
-    )
+    assert scores["loss"] == pytest.approx(scores["next_nll"] + scores["partner_nll"] / 2, 1e-4)
     run("generate", *shlex.split(out.splitlines()[-1])[3:], "--frames=5", cwd=tmp_path)
     assert len(read_jsonl(tmp_path / "continuations.jsonl")) == len(read_jsonl(workdir / "prompts.jsonl"))
 

@@ -1,24 +1,18 @@
 """A dialogue drawn with a lane for each speaker."""
 
 import io
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from unitjax.analysis.turns import (
-    EVENTS,
-    Activity,
-    Dialogue,
-    activity,
-    find_events,
-    inside_ipus,
-    rate_of,
-    runs,
-    silent_symbols,
-)
+from unitjax.analysis.events import Activity, find_events, inside_ipus, runs
+from unitjax.analysis.turn_prediction import TurnPredictions
+from unitjax.analysis.turns import EVENTS, Dialogue, activity, rate_of, silent_symbols
 from unitjax.core.errors import UserError, optional
+from unitjax.data.batching.targets import TURN_SPANS
 from unitjax.data.channels import SideChannels
 from unitjax.data.formats.json_lines import Record
 from unitjax.data.formats.units import RECORD_KEY, Units
@@ -77,10 +71,16 @@ def timeline(
     *,
     frame_rate: float | None = None,
     side_channels: SideChannels = None,
+    turns: TurnPredictions | None = None,
 ) -> "Figure":
-    """A Matplotlib figure of speech, pauses, gaps and overlaps or, if the silent units are unknown, of the units."""
-    figure, rate = new_figure(11, 1.9), rate_of(dialogue, frame_rate)
-    axes, prompt = figure.subplots(), getattr(dialogue, "prompt_frames", 0)
+    """A Matplotlib figure of speech, pauses, gaps and overlaps or, if the silent units are unknown, of the units.
+
+    Under it go `turns`, a model's predictions of who speaks next.
+    """
+    spans = len(TURN_SPANS) if turns else 0
+    figure, rate = new_figure(11, 1.9 + 0.9 * spans), rate_of(dialogue, frame_rate)
+    panels = figure.subplots(1 + spans, sharex=True, squeeze=False, height_ratios=[1.3] + [1] * spans)[:, 0]
+    axes, prompt = panels[0], getattr(dialogue, "prompt_frames", 0)
     rows, place = {}, "The dialogue"
     if isinstance(dialogue, Mapping):
         rows = channel_rows(dialogue, speakers_of(dialogue, place, side_channels), place)
@@ -91,10 +91,19 @@ def timeline(
         _label_axes(axes, list(rows), codes.shape[1], prompt, rate)
     else:
         active = activity(dialogue, silent_symbols(silent_units), place, side_channels)
-        draw_lanes(axes, active, list(rows) or channel_names(len(active)), prompt, rate)
+        draw_lanes(axes, active, list(rows or turns or ()) or channel_names(len(active)), prompt, rate)
         add_legend(axes)
-    axes.set_xlabel("Seconds")
+    if turns:
+        _draw_predictions(panels[1:], turns, rate)
+    panels[-1].set_xlabel("Seconds")
     return figure
+
+
+def _draw_predictions(panels: Iterable["Axes"], turns: TurnPredictions, rate: float) -> None:
+    for axes, (span, (start, end)) in zip(panels, TURN_SPANS.items(), strict=True):
+        for colour, own in zip(itertools.cycle(_LANE_COLOURS), turns.values()):
+            axes.plot(np.arange(len(own[span])) / rate, own[span], color=colour, linewidth=1)
+        axes.set(ylim=(0, 1), ylabel=f"Speech in\n{start:g} to {end:g} s")
 
 
 def draw_lanes(axes: "Axes", active: Activity, names: Sequence[str], prompt_frames: int, rate: float) -> None:

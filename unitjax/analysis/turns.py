@@ -1,13 +1,14 @@
-"""Turn-taking events, as in the dGSLM paper: inter-pausal units (IPUs), pauses, gaps and overlaps."""
+"""Turn-taking statistics of dialogues. `events` defines what is counted."""
 
 import dataclasses
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float
 
+from unitjax.analysis.events import Activity, find_events
 from unitjax.core.errors import UserError
 from unitjax.core.files import PathLike
 from unitjax.data.activity import speaking_in
@@ -18,19 +19,17 @@ from unitjax.data.recordings import Recording
 from unitjax.data.records import as_record, channel_rows, speakers_of, units_of
 
 EVENTS = {"ipu": "IPU", "pause": "Pause", "gap": "Gap", "overlap": "Overlap"}
-JOINED_SECONDS = 0.2  # the longest silence inside an IPU
+FLOOR_EVENTS = {"backchannel": "Backchannel", "interruption": "Interruption", "floor_transfer": "Floor transfer"}
 _RESAMPLES = 1000
 
 Interval = tuple[float, float]
-Activity = Bool[np.ndarray, "speakers frames"]  # who speaks when
-Runs = tuple[Int[np.ndarray, " runs"], Int[np.ndarray, " runs"]]  # starts and lengths, in frames
 UnitDialogue = Record | str | Sequence[object] | np.ndarray  # units by channel, or those of one channel
 Dialogue = UnitDialogue | PathLike | Recording  # or its audio, or its `Activity`
 
 
 @dataclasses.dataclass(frozen=True)
 class Events:
-    """Statistics of one kind of event, with 95% bootstrap intervals over dialogues. One dialogue has no intervals."""
+    """Statistics of one kind of event, with 95% bootstrap intervals over calls. One call has no intervals."""
 
     count: int
     frames: int
@@ -39,7 +38,9 @@ class Events:
     per_minute_interval: Interval | None
     seconds_per_minute_interval: Interval | None
     durations: Float[np.ndarray, " count"] = dataclasses.field(repr=False, compare=False)
-    """The length of each event, in seconds."""
+    """The length of each event, in seconds. For a floor transfer it is the offset, which is negative in overlap."""
+    quartiles: tuple[float, ...] | None = None
+    """The three quartiles of those lengths."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,12 +51,23 @@ class TurnTaking:
     pause: Events
     gap: Events
     overlap: Events
+    backchannel: Events
+    interruption: Events
+    floor_transfer: Events
     frames: int
     dialogues: int
 
     @property
     def events(self) -> dict[str, Events]:
+        """The four kinds of event of the dGSLM paper."""
         return {name: getattr(self, name) for name in EVENTS}
+
+    def distances(self, other: "TurnTaking") -> dict[str, float | None]:
+        """For each kind of event that both have, the Wasserstein distance between its lengths, in seconds."""
+        from scipy.stats import wasserstein_distance  # slow to import
+
+        pairs = {name: [getattr(x, name).durations for x in (self, other)] for name in EVENTS | FLOOR_EVENTS}
+        return {name: float(wasserstein_distance(*x)) if all(map(len, x)) else None for name, x in pairs.items()}
 
     def __str__(self) -> str:
         return table({"Dialogues": self})
@@ -69,16 +81,18 @@ def turn_taking(
     *,
     frame_rate: float | None = None,
     side_channels: SideChannels = None,
+    calls: Sequence[Hashable] | None = None,
 ) -> TurnTaking:
-    """Counts IPUs, pauses, gaps and overlaps in dialogues: audio files, dicts of units, or arrays [speaker, frame].
+    """Counts the events of turn-taking in dialogues: audio files, dicts of units, or arrays [speaker, frame].
 
     The silent units, the frame rate and the side channels, which are no speakers, are by default those that each
-    dialogue carries. One that states no frame rate has 50 frames a second.
+    dialogue carries. One that states no frame rate has 50 frames a second. If the dialogues are excerpts, `calls`
+    names the call of each, and the intervals resample whole calls.
     """
     if isinstance(dialogues, Mapping | str | os.PathLike):
         raise UserError("Pass a list of dialogues, also for a single one.")
     silent, lengths, rates = silent_symbols(silent_units), [], set()
-    durations: dict[str, list[np.ndarray]] = {name: [] for name in EVENTS}
+    durations: dict[str, list[np.ndarray]] = {name: [] for name in EVENTS | FLOOR_EVENTS}
     any_silence = False
     for number, dialogue in enumerate(dialogues, 1):
         active = activity(dialogue, silent, f"Dialogue {number}", side_channels)
@@ -93,7 +107,10 @@ def turn_taking(
         raise UserError(f"None of the silent units ({', '.join(silent)}) occurs.")
     if len(rates) > 1:
         raise UserError(f"The dialogues differ in frame rate: {' and '.join(f'{x:g}' for x in sorted(rates))} Hz.")
-    events = {name: _summarize(sizes, np.array(lengths), rate) for name, sizes in durations.items()}
+    if calls is not None and len(calls) != len(lengths):
+        raise UserError(f"calls has {len(calls)} entries, for {len(lengths)} dialogues.")
+    owners = np.arange(len(lengths)) if calls is None else np.unique(list(map(str, calls)), return_inverse=True)[1]
+    events = {name: _summarize(sizes, np.array(lengths), owners, rate) for name, sizes in durations.items()}
     return TurnTaking(**events, frames=sum(lengths), dialogues=len(lengths))
 
 
@@ -133,62 +150,51 @@ def activity(
     return np.array([[symbol not in silent for symbol in row] for row in rows.values()], bool)
 
 
-def runs(mask: Bool[np.ndarray, " frames"]) -> Runs:
-    """The start and the length of each stretch of True."""
-    starts, ends = np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2).T
-    return starts, ends - starts
-
-
-def inside_ipus(active: Activity, frame_rate: float) -> Activity:
-    """Voice activity with the short silences inside an IPU filled in."""
-    inside = active.copy()
-    for row in inside:
-        for start, size in zip(*_inner(*runs(~row), len(row)), strict=True):
-            row[start : start + size] = size <= round(JOINED_SECONDS * frame_rate)
-    return inside
-
-
-def find_events(active: Activity, frame_rate: float) -> dict[str, Runs]:
-    """The starts and lengths of each kind of event, in frames."""
-    inside = inside_ipus(active, frame_rate)
-    starts, sizes = _inner(*runs(inside.sum(0) == 0), inside.shape[1])
-    same_speaker = (inside[:, starts - 1] & inside[:, starts + sizes]).any(0)
-    ipu_starts, ipu_sizes = np.concatenate([runs(row) for row in inside], 1)
-    return {
-        "ipu": (ipu_starts, ipu_sizes),
-        "pause": (starts[same_speaker], sizes[same_speaker]),
-        "gap": (starts[~same_speaker], sizes[~same_speaker]),
-        "overlap": runs(inside.sum(0) > 1),
-    }
-
-
 def table(results: Mapping[str, TurnTaking]) -> str:
-    """The results as two Markdown tables, with the confidence intervals in brackets."""
-    parts = []
-    for title, field in (("Seconds a minute", "seconds_per_minute"), ("Events a minute", "per_minute")):
-        rows = [[title, *EVENTS.values()], ["---"] * (1 + len(EVENTS))]
-        for name, result in results.items():
-            cells = ((getattr(x, field), getattr(x, f"{field}_interval")) for x in result.events.values())
-            rows.append(
-                [name, *(f"{x:.1f}" + (" [{:.1f}, {:.1f}]".format(*span) if span else "") for x, span in cells)]
-            )
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        parts.append("\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows))
+    """The results as Markdown tables, with confidence intervals in brackets, and distances from the first set."""
+
+    def rates(kinds: Iterable[str], field: str) -> dict[str, list[str]]:
+        return {name: [_with_interval(getattr(x, kind), field) for kind in kinds] for name, x in results.items()}
+
+    every, (first, *others) = EVENTS | FLOOR_EVENTS, results
+    offsets = {name: numbers(x.floor_transfer.quartiles or [None] * 3) for name, x in results.items()}
+    parts = [
+        markdown(["Seconds a minute", *EVENTS.values()], rates(EVENTS, "seconds_per_minute")),
+        markdown(["Events a minute", *every.values()], rates(every, "per_minute")),
+        markdown(["Floor-transfer offset, s", "First quartile", "Median", "Third quartile"], offsets),
+    ]
+    if others:
+        distances = {name: numbers(results[name].distances(results[first]).values()) for name in others}
+        parts.append(markdown([f"Distance from {first}, s", *every.values()], distances))
     return "\n\n".join(parts)
 
 
-def _inner(starts: np.ndarray, sizes: np.ndarray, total: int) -> Runs:
-    inner = (starts > 0) & (starts + sizes < total)
-    return starts[inner], sizes[inner]
+def markdown(header: Sequence[str], cells: Mapping[str, Sequence[str]]) -> str:
+    """A table with a row for each name."""
+    rows = [header, ["---"] * len(header), *([name, *row] for name, row in cells.items())]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
 
 
-def _summarize(sizes: Sequence[np.ndarray], lengths: np.ndarray, rate: float) -> Events:
+def numbers(values: Iterable[float | None]) -> list[str]:
+    return ["-" if value is None else f"{value:.2f}" for value in values]
+
+
+def _with_interval(events: Events, field: str) -> str:
+    interval = getattr(events, f"{field}_interval")
+    return f"{getattr(events, field):.1f}" + (" [{:.1f}, {:.1f}]".format(*interval) if interval else "")
+
+
+def _summarize(sizes: Sequence[np.ndarray], lengths: np.ndarray, calls: np.ndarray, rate: float) -> Events:
     """The statistics of one kind of event, from the events' lengths in frames in each dialogue."""
-    totals = np.array([[len(own) * rate, own.sum(), length] for own, length in zip(sizes, lengths, strict=True)])
-    totals, random = totals[lengths > 0], np.random.default_rng(0)
+    columns = [len(own) * rate for own in sizes], [own.sum() for own in sizes], lengths
+    totals = np.column_stack([np.bincount(calls, column) for column in columns])
+    totals, random = totals[totals[:, 2] > 0], np.random.default_rng(0)
     resampled = np.array([totals[random.integers(len(totals), size=len(totals))].sum(0) for _ in range(_RESAMPLES)])
     bounds = np.percentile(60 * resampled[:, :2] / resampled[:, 2:], [2.5, 97.5], axis=0).T.tolist()
     count_interval, time_interval = (tuple(x) if len(totals) > 1 else None for x in bounds)
     every = np.concatenate(sizes)
     per_minute, seconds = (60 * totals[:, :2].sum(0) / lengths.sum()).tolist()
-    return Events(len(every), int(every.sum()), per_minute, seconds, count_interval, time_interval, every / rate)
+    quartiles = tuple(np.percentile(every / rate, [25, 50, 75]).tolist()) if len(every) else None
+    rates = per_minute, seconds, count_interval, time_interval
+    return Events(len(every), int(every.sum()), *rates, every / rate, quartiles)

@@ -121,7 +121,10 @@ def read_each(
 
 
 def survey(
-    recordings: Sequence[Recording], channels: int | None = None, skipped: list[str] | None = None, mono_too: bool = False
+    recordings: Sequence[Recording],
+    channels: int | None = None,
+    skipped: list[str] | None = None,
+    mono_too: bool = False,
 ) -> tuple[int, dict[Recording, float]]:
     """Reads headers for the number of channels, by default the commonest, and each usable recording's seconds."""
     bar = tqdm(recordings, "Reading headers", unit="file", delay=2, disable=None, leave=False)

@@ -167,6 +167,9 @@ class SwappingStream(Stream):
     a few frames at a time. The two then swap.
     """
 
+    _next_cache: Cache
+    _next_holds: Holds
+
     def _make_room(self) -> int:
         if self._length == self._context:
             self._catch_up()
@@ -182,7 +185,7 @@ class SwappingStream(Stream):
         self._next_holds, self._next_length = Holds(*np.zeros((2, 1, self._channels, 1), np.int32)), 0
 
     def _warm_up(self) -> None:
-        self._next_cache: Cache = self._empty_cache()
+        self._next_cache = self._empty_cache()
         super()._warm_up()
         self._catch_up()
 

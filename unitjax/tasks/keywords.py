@@ -75,6 +75,7 @@ class CompareTurns(_Sampling, total=False):
     prompts: int
     prompt_frames: int | None
     frames: int
+    given: str | None
 
 
 class _Sequence(Batching, total=False):

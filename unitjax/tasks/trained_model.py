@@ -37,6 +37,7 @@ class TrainedModel:
             _check_ensemble(members)
         self.task, self.config, self.dictionaries = tasks[0], tasks[0].config, tasks[0].dictionaries
         self._tasks, self._origin, self._mesh = tasks, checkpoints[0].origin, device_mesh()
+        self.origins = [each.origin for each in checkpoints]
         if self.task.writes_units:
             self.units = Units.agreed([(each.origin, Units.of_assets(task.assets)) for task, each in members])
         rounded = [task.abstract_model.for_inference(each.params) for task, each in members]

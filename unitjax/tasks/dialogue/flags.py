@@ -75,6 +75,8 @@ class Continuations:
     """Frames in a prompt; by default half of the model's context, up to 500."""
     frames: Count = 1000
     """Frames in a continuation."""
+    given: str | None = None
+    """A speaker, such as unitA, whose real frames the model is given throughout. It generates the rest."""
     top_k: Count | None = None
     """Sample among this many of the likeliest units."""
     top_p: Annotated[Positive, pydantic.Field(le=1)] | None = None

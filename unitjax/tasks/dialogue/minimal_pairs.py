@@ -41,9 +41,10 @@ def score_pairs(
 
     A pair is (good, bad), or a dict with those keys. Each is a dialogue, or the units of the first channel.
     Other channels then hold the unit `silence`, by default the commonest silent one, and are not scored.
-    A model that was trained only on edges is scored only on them: its other predictions mean nothing.
+    A model with no probability of staying on a unit is scored only on edges: its other predictions mean nothing.
     """
-    dialogues, scored = [], []
+    dialogues, scored, loss = [], [], model.config.loss
+    scores_every_frame = loss.predicts_stops or "next" in loss.target_weights
     for number, pair in enumerate(pairs):
         place = places[number] if places else f"Pair {number + 1}"
         sides = dict(zip(SIDES, pair, strict=True)) if isinstance(pair, tuple | list) and len(pair) == 2 else pair
@@ -56,7 +57,7 @@ def score_pairs(
             )
             if not (ids := model.tokenizer.encode(dialogue, f"{place}, {side}", allow_free=False)).size:
                 raise UserError(f"{place}: {side} has no units.")
-            mask = (np.diff(ids, prepend=-1) != 0) | ("next" in model.config.loss.target_weights)
+            mask = (np.diff(ids, prepend=-1) != 0) | scores_every_frame
             mask[len(mask) if dialogue is given else 1 :] = False
             dialogues.append(dialogue)
             scored.append(mask)

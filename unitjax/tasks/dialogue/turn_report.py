@@ -1,22 +1,24 @@
-"""Turn-taking reports: of real dialogues, and of a model's continuations beside them."""
+"""Turn-taking reports: of real dialogues, of a model's continuations beside them, and of its predictions."""
 
 import dataclasses
 import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
 import numpy as np
 
-from unitjax.analysis.report import Report
+from unitjax.analysis.events import Activity, inside_ipus
+from unitjax.analysis.report import PredictionReport, Report
+from unitjax.analysis.turn_prediction import score_tests
 from unitjax.analysis.turns import activity, rate_of, silent_symbols, turn_taking
-from unitjax.core.errors import UserError
-from unitjax.core.files import PathLike
+from unitjax.core.errors import UserError, optional, suggestion
+from unitjax.core.files import JsonObject, PathLike
 from unitjax.data import corpus
 from unitjax.data.activity import speaking_in
 from unitjax.data.channels import SideChannels, all_speakers, check_side_channels, side_channels_among
 from unitjax.data.dialogue import DataConfig
-from unitjax.data.formats.dictionary import Dictionary
+from unitjax.data.formats.dictionary import SPECIALS, UNK, Dictionary
 from unitjax.data.formats.json_lines import Record, read_records
 from unitjax.data.formats.lines import locate
 from unitjax.data.formats.units import FRAME_RATE, Units
@@ -31,6 +33,40 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 Silent = Sequence[int | str] | None
+
+_BASELINE_FRAMES = 10**7  # of the training split, for the baselines of turn prediction
+
+
+class _Split(NamedTuple):
+    """A split in a model's ids, with what is needed to tell who speaks in it."""
+
+    frames: corpus.Corpus
+    speakers: list[str]
+    silent: list[str]
+    frame_rate: float
+
+    @classmethod
+    def open(
+        cls, model: "DialogueModel", data: PathLike | None, split: str, silent: Silent, side_channels: SideChannels
+    ) -> "_Split":
+        frames, units = model.open_split(data, split)
+        stored = units.side_channels if model.units.side_channels is None else model.units.side_channels
+        speakers = _speakers(model.channels, side_channels, stored, "The model")
+        symbols = _silent(silent, units, list(model.dictionaries.values()))
+        return cls(frames, speakers, symbols, units.frame_rate or FRAME_RATE)
+
+    def activity(self, record: Record) -> Activity:
+        return activity([record[name].split() for name in self.speakers], self.silent, self.frames.name, ())
+
+    def lines(self, model: "DialogueModel", most_frames: float = np.inf) -> list[Record]:
+        """The first lines that are not empty, up to the one that reaches `most_frames`."""
+        sizes = self.frames.sizes
+        chosen = np.flatnonzero((sizes > 1) & (sizes.cumsum(dtype=np.int64) - sizes < most_frames))
+        return [model.tokenizer.decode(self.frames.line(index)) for index in chosen.tolist()]
+
+    def settings(self, model: "DialogueModel") -> JsonObject:
+        """What a paper needs to say about a report's origin."""
+        return {"checkpoints": model.origins, "data": self.frames.name, "silent_units": self.silent}
 
 
 def describe_turns(
@@ -106,30 +142,76 @@ def compare_turns(
     The data is by default that of training, and the options are those of `Continuations`.
     Only what follows the prompts is counted, in the real excerpts too, so the cuts bias all sets alike.
     """
-    settings = Continuations(**options)
-    frames, units = model.open_split(data, split)
-    stored = units.side_channels if model.units.side_channels is None else model.units.side_channels
-    speakers = _speakers(model.channels, side_channels, stored, "The model")
-    silent, rate = _silent(silent_units, units, list(model.dictionaries.values())), units.frame_rate or FRAME_RATE
+    settings, real = Continuations(**options), _Split.open(model, data, split, silent_units, side_channels)
+    if settings.given not in (None, *real.speakers):
+        raise UserError(f"given cannot be {settings.given!r}. {suggestion(str(settings.given), real.speakers)}")
     start = min(model.context // 2, 500) if settings.prompt_frames is None else settings.prompt_frames
-    excerpts = list(_excerpts(frames, start, settings))
-    prompts = [model.tokenizer.decode(excerpt[:, :start]) for excerpt in excerpts]
+    calls, excerpts = zip(*_excerpts(real.frames, start, settings), strict=True)
     sets: dict[str, Sequence[Record]] = {"real": list(map(model.tokenizer.decode, excerpts))}
-    shared = keywords.DialogueSample(
-        frames=settings.frames, top_k=settings.top_k, top_p=settings.top_p, seed=settings.seed
-    )
+    prompts = [_prompt(record, start, settings) for record in sets["real"]]
+    shared = keywords.DialogueSample(frames=0, top_k=settings.top_k, top_p=settings.top_p, seed=settings.seed)
+    used = real.settings(model) | dataclasses.asdict(settings) | {"prompts": len(prompts), "prompt_frames": start}
+    del used["temperatures"]
+    origins = {"real": used}
     for temperature in settings.temperatures:
-        sets[f"T = {temperature:g}"] = model.sample(prompts, **shared | {"temperature": temperature})
-    active = {
-        name: [activity([x[each].split() for each in speakers], silent, name, ()) for x in own]
-        for name, own in sets.items()
-    }
-    turns = {name: turn_taking([x[:, start:] for x in own], frame_rate=rate) for name, own in active.items()}
-    return Report(turns, {name: own[len(own) // 2] for name, own in active.items()}, speakers, rate, start)
+        sets[name := f"T = {temperature:g}"] = model.sample(prompts, **shared | {"temperature": temperature})
+        origins[name] = used | {"temperature": temperature}
+
+    active, rate = {name: list(map(real.activity, own)) for name, own in sets.items()}, real.frame_rate
+    continued = {name: [x[:, start:] for x in own] for name, own in active.items()}
+    turns = {name: turn_taking(own, frame_rate=rate, calls=calls) for name, own in continued.items()}
+    shares = {}
+    if settings.given:
+        shares = {
+            name: _talking_over(own, real.speakers.index(settings.given), rate) for name, own in continued.items()
+        }
+    examples = {name: own[len(own) // 2] for name, own in active.items()}
+    return Report(turns, examples, real.speakers, rate, start, origins, shares)
 
 
-def _excerpts(frames: corpus.Corpus, prompt_frames: int, settings: Continuations) -> Iterator[np.ndarray]:
-    """Yields excerpts spread evenly over the split. No frame is in two continuations."""
+def score_turn_predictions(
+    model: "DialogueModel",
+    data: PathLike | None = None,
+    split: str = "valid",
+    *,
+    silent_units: Silent = None,
+    side_channels: SideChannels = None,
+    seed: int = 0,
+) -> PredictionReport:
+    """Scores the model's predictions of turns in a split, by the four tests of Voice Activity Projection.
+
+    The baselines learn from the training split of the same folder. `seed` draws the cases of the commoner answer.
+    """
+    optional("sklearn", "audio")
+    asked, learned = (
+        _Split.open(model, data, name, silent_units, side_channels) for name in (split, model.config.data.train_subset)
+    )
+    if len(asked.speakers) != 2:
+        raise UserError(f"The tests are for two speakers, and the model has {len(asked.speakers)}.")
+    if not (records := asked.lines(model)):
+        raise UserError(f"{asked.frames.name} holds no units.")
+    predictions = [{name: each[name] for name in asked.speakers} for each in model.predict_turns(records)]
+    active = list(map(asked.activity, records))
+    training = list(map(learned.activity, learned.lines(model, _BASELINE_FRAMES)))
+    tests = score_tests(active, predictions, training, asked.frame_rate, seed)
+    return PredictionReport(
+        tests, (active[0], predictions[0]), asked.frame_rate, asked.settings(model) | {"seed": seed}
+    )
+
+
+def _prompt(excerpt: Record, start: int, settings: Continuations) -> Record:
+    """An excerpt with the frames that the model is to generate marked as such."""
+    free = [SPECIALS[UNK]] * settings.frames
+    return {name: x if name == settings.given else x.split()[:start] + free for name, x in excerpt.items()}
+
+
+def _talking_over(dialogues: Sequence[Activity], speaker: int, frame_rate: float) -> float:
+    inside = np.concatenate([inside_ipus(active, frame_rate) for active in dialogues], 1)
+    return float((inside[speaker] & (inside.sum(0) > 1)).sum() / max(inside[speaker].sum(), 1))
+
+
+def _excerpts(frames: corpus.Corpus, prompt_frames: int, settings: Continuations) -> Iterator[tuple[int, np.ndarray]]:
+    """Yields excerpts spread evenly over the split, each after its line. No frame is in two continuations."""
     counts = ((frames.sizes - 1 - prompt_frames) // settings.frames).clip(0)
     if not (total := int(counts.sum())):
         raise UserError(
@@ -139,7 +221,7 @@ def _excerpts(frames: corpus.Corpus, prompt_frames: int, settings: Continuations
     ends = counts.cumsum()
     for number in np.linspace(0, total - 1, min(settings.prompts, total)).round().astype(int):
         line, excerpt = locate(ends, number)
-        yield frames.line(line, excerpt * settings.frames, prompt_frames + settings.frames)
+        yield line, frames.line(line, excerpt * settings.frames, prompt_frames + settings.frames)
 
 
 def _silent(given: Silent, units: Units, dictionaries: Sequence[Dictionary]) -> list[str]:
