@@ -1,7 +1,9 @@
-"""A small dGSLM that trains in about a minute on two cores, on simulated conversations (not speech).
+"""A small dialogue model that takes turns. It trains in about a minute, on simulated conversations (not speech).
 
 python -m unitjax.train --config=configs/dgslm.py
 python -m unitjax.train --config=configs/dgslm.py --config.data.path=DIR --workdir=runs/mine
+
+It is dGSLM with durations as a distribution, a head that predicts turns, and a newer block and optimizer.
 """
 
 from unitjax.tasks.dialogue import Config, DataConfig, LossConfig, ModelConfig, OptimizerConfig, TrainConfig
@@ -14,14 +16,19 @@ def get_config() -> Config:
             decoder_layers=3,
             decoder_cross_layers=2,
             decoder_embed_dim=128,
-            decoder_ffn_embed_dim=512,
+            decoder_ffn_embed_dim=352,
             decoder_attention_heads=4,
             share_decoder_input_output_embed=True,
             dropout=0.0,
             rotary_positions=True,
             qk_norm=True,
+            gated_feed_forward=True,
+            activation_fn="swish",
+            embedded_runs=4,
         ),
         loss=LossConfig(duration_distribution=True, turn_loss_weight=0.5),
-        optimizer=OptimizerConfig(algorithm="muon", lr=3e-3, lr_scheduler="polynomial_decay", warmup_updates=100),
-        train=TrainConfig(max_update=300, save_interval_updates=100),
+        optimizer=OptimizerConfig(
+            algorithm="muon", lr=8e-3, weight_decay=0.02, lr_scheduler="polynomial_decay", warmup_updates=40
+        ),
+        train=TrainConfig(max_update=200, save_interval_updates=100),
     )

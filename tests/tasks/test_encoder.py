@@ -7,7 +7,8 @@ import pytest
 import soundfile
 
 import unitjax
-from tests.support import AUDIO, audio_reference, read_json, tiny_config, write_calls
+from tests.commands import call
+from tests.support import AUDIO, audio_reference, read_json, read_jsonl, tiny_config, write_calls
 from unitjax import UserError
 from unitjax.data.preparation.binaries import prepare
 from unitjax.interop.kmeans import read_centroids
@@ -73,6 +74,17 @@ def test_a_folder_gets_splits_names_and_silent_units(encoded):
     assert (folder / "valid.unitB").read_text() == heard["unitB"] + "\n"
     silent = np.isin(np.array(heard["unitA"].split(), int), read_json(folder / "units.json")["silent_units"])
     assert np.mean(silent == np.arange(299) // 50 % 2) > 0.9
+
+
+def test_a_mono_recording_is_the_first_speaker_for_the_model_to_answer(encoded, tmp_path):
+    changes = {"data.path": encoded / "units", "train.max_update": 1}
+    workdir, stereo = unitjax.fit(tiny_config(changes), tmp_path / "run").workdir, encoded / "calls/call0.flac"
+    samples, rate = soundfile.read(stereo)
+    soundfile.write(tmp_path / "mono.flac", samples[:, 0], rate)
+    flags = [f"--checkpoint={workdir}", f"--encoder={AUDIO / 'hubert.pt'}", "--precision=float32", "--frames=0"]
+    call("generate", *flags, "--input=mono.flac", "--output=out.jsonl", cwd=tmp_path)
+    (line,), heard = read_jsonl(tmp_path / "out.jsonl"), hubert(None, encoded / "units").encode(stereo)
+    assert line["unitA"] == heard["unitA"] and len(line["unitB"].split()) == 299 and "<unk>" not in line["unitB"]
 
 
 def test_a_second_run_encodes_only_what_is_new_and_names_what_it_cannot_read(encoded, tmp_path, caplog):

@@ -15,15 +15,17 @@ from tests.support import DIALOGUE, assert_same_weights, read_json, read_jsonl, 
 from unitjax import UserError
 from unitjax.data.batching.targets import TurnTargets
 from unitjax.data.formats.dictionary import EOS
+from unitjax.models.layers.runs import LOOK_BACK, latest_runs
 from unitjax.training import checkpoints
 
 SILENCE = {"data.silent_units": (0,)}
+SIMULATED = {"data.path": None, "data.valid_subset": None, "optimizer.lr": 0.02, "optimizer.lr_scheduler": "fixed"}
 PROMPT = {"unitA": "1 1 2 2 2", "unitB": "0 0 0 3 3"}
 
 
 @pytest.fixture(scope="module")
 def workdir(tmp_path_factory):
-    return unitjax.fit(tiny_config(SILENCE | {"optimizer.lr": 0.02}, "dgslm"), tmp_path_factory.mktemp("run")).workdir
+    return unitjax.fit(tiny_config(SIMULATED, "dgslm"), tmp_path_factory.mktemp("run")).workdir
 
 
 @pytest.fixture(scope="module")
@@ -89,10 +91,10 @@ def test_the_ring_gives_each_frame_its_latest_context_however_it_is_cut(model):
     (own, turns), (at_once, _) = converse(7), converse(600)
     assert own == at_once and len(set(own)) > 2
 
-    # Self-attention and then cross-attention reach back twice as far, so a fresh stream on those frames agrees.
+    # The runs, self-attention and cross-attention each reach back that far, so a fresh stream on those frames agrees.
     for end in (240, 250, 600):
         fresh = model.stream(context=context)
-        fresh.step({"unitA": units[end - 2 * context : end], "unitB": own[end - 2 * context : end]})
+        fresh.step({"unitA": units[end - 3 * context : end], "unitB": own[end - 3 * context : end]})
         assert fresh.turns["unitB"]["now"][-1] == pytest.approx(turns[end - 1], abs=1e-5)
 
 
@@ -129,6 +131,15 @@ def test_turn_targets_are_the_share_of_speech_ahead(ids):
         assert targets[span][0, :, time] == pytest.approx([expected, -1])
 
 
+@given(st.lists(st.tuples(st.integers(1, 3), st.integers(1, 70)), min_size=1, max_size=6), st.randoms())
+def test_the_latest_runs_are_found_among_tokens_in_any_order(stretches, random):
+    past = [unit for unit, length in stretches for _ in range(length)]
+    expected = [(unit, len(list(run))) for unit, run in itertools.groupby(past[:LOOK_BACK])] + [(0, 0)] * 3
+    slots = random.sample([*enumerate(past), *[(LOOK_BACK, 2)] * (420 - len(past))], 420)
+    ages, tokens = np.transpose(slots)
+    assert list(zip(*np.array(latest_runs(tokens, ages, 3)), strict=True)) == expected[:3]
+
+
 def test_a_blocks_turn_targets_look_past_its_end(model):
     data = dataclasses.replace(model.config.data, path=None)
     split = model.task.source(data, "valid", training=False)
@@ -139,7 +150,7 @@ def test_a_blocks_turn_targets_look_past_its_end(model):
 
 
 def test_muon_resumes_exactly_and_a_run_keeps_its_algorithm(workdir, tmp_path):
-    changes = SILENCE | {"optimizer.lr": 0.02}
+    changes = SIMULATED
     unitjax.fit(tiny_config(changes | {"train.max_update": 4}, "dgslm"), tmp_path)
     with pytest.raises(UserError, match="algorithm from muon to adam"):
         unitjax.fit(tiny_config(changes | {"optimizer.algorithm": "adam"}, "dgslm"), tmp_path)

@@ -17,6 +17,7 @@ from unitjax.models.configs.dialogue import ModelConfig
 from unitjax.models.layers.cache import LayerCache
 from unitjax.models.layers.context import BlockSettings, Context, States
 from unitjax.models.layers.linear import Linear, table
+from unitjax.models.layers.runs import RunEmbedding
 from unitjax.models.layers.stack import Stack, StackSettings, position_setting
 
 
@@ -106,6 +107,8 @@ class DialogueTransformer(Stack):
         self.duration_heads = _narrow_head(outputs, sizes.heads, rngs) if sizes.durations else None
         self.stop_heads = _narrow_head(outputs, sizes.heads, rngs) if sizes.stops else None
         self.turn_head = _narrow_head(outputs, len(TURN_SPANS), rngs) if sizes.turns else None
+        runs = config.embedded_runs
+        self.run_embedding = RunEmbedding(runs, sizes.vocabulary, inputs, rngs) if runs else None
 
     def __call__(
         self,
@@ -116,10 +119,18 @@ class DialogueTransformer(Stack):
         depth: int | None = None,
     ) -> tuple[States, list[LayerCache]]:
         """The states after `depth` blocks, by default all, and the new cache."""
-        x = self.embedding[...][tokens]
+        x, run_caches = self.embedding[...][tokens], []
+        if self.run_embedding is not None:
+            runs, history = self.run_embedding(tokens, context, cache[-1]["runs"] if cache else None)
+            x, run_caches = x + runs, [] if history is None else [{"runs": history}]
         x = x if self.project_in is None else self.project_in(x)
         states, cache = self.states(x, context, cache)
-        return states[-1 if depth is None else depth], cache
+        return states[-1 if depth is None else depth], cache + run_caches
+
+    def empty_cache(self, rows: int, channels: int, slots: int, memory: States | None = None) -> list[LayerCache]:
+        """The blocks' caches and, last, that of the run embedding if there is one."""
+        runs = [] if self.run_embedding is None else [{"runs": self.run_embedding.empty_cache(rows, channels, slots)}]
+        return super().empty_cache(rows, channels, slots, memory) + runs
 
     def predict(self, states: States) -> Outputs:
         x = self.apply_final_norm(states)

@@ -45,7 +45,7 @@ class DialogueEnsemble:
         duration_temperature: Array | float = 1,
     ):
         self._members, self._duration_temperature = members, duration_temperature
-        self._temperature = 1 if temperature is None else jnp.asarray(temperature)[:, None, None, None]
+        self._temperature = 1 if temperature is None else jnp.reshape(temperature, (-1, 1, 1, 1))
 
     def __call__(self, tokens: Int[Array, "B C T"]) -> Outputs:
         """The outputs of a whole pass, whose logits are the next frame's log-probabilities."""

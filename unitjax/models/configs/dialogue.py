@@ -35,6 +35,8 @@ class ModelConfig(BlockConfig):
     """Dropout inside the feed-forward blocks."""
     share_decoder_input_output_embed: bool = False
     """Use the unit embeddings as the output layer."""
+    embedded_runs: Annotated[int, pydantic.Field(ge=0, le=16)] = 0
+    """Add to each frame's input the lengths and units of this many of its channel's latest runs, its own included."""
     decoder_learned_pos: bool = False
     """Learn the position embeddings instead of using sinusoids."""
     no_token_positional_embeddings: bool = False
