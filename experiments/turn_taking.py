@@ -13,7 +13,7 @@ import unitjax
 
 RECIPES = {
     "short": {"train.max_update": 800},
-    "long": {"train.max_update": 3000, "data.tokens_per_sample": 512, "optimizer.lr": 6e-3},
+    "long": {"train.max_update": 4500, "data.tokens_per_sample": 512, "optimizer.lr": 5e-3},
 }
 
 
