@@ -101,7 +101,7 @@ def cases(hardware):
 
     yield from of_config("dgslm_base", {"data.add_bos_token": True, "train.update_freq": 1})
     yield from of_config("dgslm", {})
-    for name in list(registry.BUILT_IN)[1:]:
+    for name in list(registry.BUILT_IN)[1:-1]:  # a voice needs recordings
         yield from of_config(name, {"model.encoder_layers": 1, "data.num_batch_buckets": 12})
     if hardware == "H100":
         yield "dgslm_big: fully sharded training", 8, sharded

@@ -22,9 +22,10 @@ import jax
 import unitjax
 from experiments import interface_inputs as inputs
 from unitjax.core.files import json_line
-from unitjax.tasks.registry import BUILT_IN
+from unitjax.tasks import registry
 
 ENCODER = "facebook/wav2vec2-base-960h"
+BUILT_IN = [task for task in registry.BUILT_IN if task != "voice"]  # which needs recordings
 VOCODER = Path(__file__).resolve().parents[1] / "tests/fixtures/audio/vocoder/g_00000001"
 COLUMNS = ("Interface", "Usual input", "Small, s", "Usual, s", "10x, s", "Programs", "Peak GB")
 # A child's peak memory starts from its parent's, so a small process stands between.

@@ -33,7 +33,7 @@ def own_cache_setting(monkeypatch):
 def shrunk(monkeypatch):
     """Makes the default configs as quick to compile as the scripts allow."""
     shallow = {"model.encoder_layers": 1, "model.decoder_layers": 1, "data.num_batch_buckets": 1}
-    small = {"dgslm": SIZES, "speech_to_text": shallow, "text_to_unit": shallow}
+    small = {"dgslm_small": SIZES, "speech_to_text": shallow, "text_to_unit": shallow}
     small["speech_to_unit"] = shallow | {"model.encoder_layers": 2}  # its CTC task reads the second
 
     def load_small(name, changes=None, load=unitjax.load_config):

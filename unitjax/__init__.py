@@ -9,8 +9,7 @@ if TYPE_CHECKING:
     from unitjax.analysis.timeline import timeline as timeline
     from unitjax.analysis.turns import turn_taking as turn_taking
     from unitjax.audio.corpus import encode_corpus as encode_corpus
-    from unitjax.audio.encoder import load_encoder as load_encoder
-    from unitjax.audio.vocoder import load_vocoder as load_vocoder
+    from unitjax.audio.loading import load_encoder as load_encoder
     from unitjax.cli.configs import load_config as load_config
     from unitjax.tasks.chain import text_to_units as text_to_units
     from unitjax.tasks.dialogue.minimal_pairs import score_pairs as score_pairs
@@ -19,6 +18,7 @@ if TYPE_CHECKING:
     from unitjax.tasks.loading import load as load
     from unitjax.tasks.registry import register as register
     from unitjax.tasks.training import fit as fit
+    from unitjax.tasks.voice.loading import load_vocoder as load_vocoder
 
 # Imported on first use, so that commands which need no JAX start at once.
 _HOMES = {
@@ -27,8 +27,8 @@ _HOMES = {
     "fit": "tasks.training",
     "load": "tasks.loading",
     "load_config": "cli.configs",
-    "load_encoder": "audio.encoder",
-    "load_vocoder": "audio.vocoder",
+    "load_encoder": "audio.loading",
+    "load_vocoder": "tasks.voice.loading",
     "register": "tasks.registry",
     "score_pairs": "tasks.dialogue.minimal_pairs",
     "score_turn_predictions": "tasks.dialogue.turn_report",

@@ -21,7 +21,7 @@ class Arguments:
     output: Path
     """The folder to write."""
     encoder: str
-    """HuBERT or wav2vec 2.0: a Hugging Face name or folder, or a fairseq .pt file."""
+    """kyutai/mimi, or HuBERT or wav2vec 2.0: a Hugging Face name or folder, or a fairseq .pt file."""
     layer: Count | None = None
     """The layer to quantise, from 1; by default that of the centroids, or else the middle one."""
     centroids: Path | None = None
@@ -40,7 +40,7 @@ def main() -> None:
     arguments = cli.parse(Arguments, "encode")
     leader = arguments.hosts.join()
     from unitjax.audio.corpus import encode_corpus
-    from unitjax.audio.encoder import load_encoder
+    from unitjax.audio.loading import load_encoder
     from unitjax.backend.messages import failing_together
     from unitjax.data.formats.units import Units
 
@@ -60,10 +60,12 @@ def main() -> None:
     splits = " and ".join(f"{count:,} {name}" for name, count in result.recordings.items())
     print(f"Wrote {result.folder}: {splits} recordings, {result.frames:,} frames.")
     units = result.units
-    print(f"Of the {units.clusters} units of layer {units.layer}, {len(units.silent_units or ())} are silent.")
+    layer = f" of layer {units.layer}" if units.layer else ""
+    print(f"Of the {units.clusters} units{layer}, {len(units.silent_units or ())} are silent.")
     if result.skipped:
         print(f"Left out {len(result.skipped)}:", *result.skipped, sep="\n  ")
-    print(f"Train with:\n  python -m unitjax.train --config=dgslm {shlex.quote(f'--config.data.path={result.folder}')}")
+    data = shlex.quote(f"--config.data.path={result.folder}")
+    print("Train with:", *(f"python -m unitjax.train --config={x} {data}" for x in ("dgslm", "voice")), sep="\n  ")
 
 
 if __name__ == "__main__":

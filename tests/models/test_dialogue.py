@@ -43,7 +43,13 @@ def test_every_channel_sees_the_present_of_the_others_and_the_future_of_none(cha
 
 @pytest.mark.parametrize(
     ("channels", "option"),
-    [(1, "rms_norm"), (2, "decoder_learned_pos"), (3, "gated_feed_forward"), (3, "rotary_positions"), (2, "embedded_runs")],
+    [
+        (1, "rms_norm"),
+        (2, "decoder_learned_pos"),
+        (3, "gated_feed_forward"),
+        (3, "rotary_positions"),
+        (2, "embedded_runs"),
+    ],
 )
 def test_cached_chunks_in_scattered_slots_equal_the_full_pass(channels, option):
     model, inputs = tiny_model(**{option: 3 if option == "embedded_runs" else True}), tokens(channels, 12) // 2 * 2

@@ -167,7 +167,7 @@ if "--process-id=1" in sys.argv:
     Saver.save, pipeline._position = signalled_save, troubled_position
 
 def get_config():
-    return unitjax.load_config("dgslm", {"data.data_buffer_size": 0})
+    return unitjax.load_config("dgslm_small", {"data.data_buffer_size": 0})
 """
 
 

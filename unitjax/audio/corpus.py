@@ -16,15 +16,16 @@ from jaxtyping import Int
 from tqdm.auto import tqdm
 
 from unitjax.audio.batches import groups_of_size
-from unitjax.audio.encoder import Blocks, Encoder
+from unitjax.audio.codec import Blocks
+from unitjax.audio.encoder import Encoder
 from unitjax.audio.options import CorpusOptions
-from unitjax.audio.splits import SPLITS, Splits, label, write_share
+from unitjax.audio.splits import PARTS, SPLITS, Splits, label, write_share, write_sources
 from unitjax.backend.messages import exchange, failing_together, stop_if_another_failed
 from unitjax.core.errors import Unreadable, UserError, optional
 from unitjax.core.files import PathLike
 from unitjax.core.options import Marks, refuse_set
 from unitjax.core.outputs import locked, replacing, writing_folder
-from unitjax.data.activity import levels, speaking
+from unitjax.data.activity import speaking
 from unitjax.data.formats.audio import read_array
 from unitjax.data.formats.lines import locate
 from unitjax.data.formats.units import CENTROIDS, FILE, Units
@@ -32,8 +33,7 @@ from unitjax.data.recordings import Recording, channel_names, find_recordings, r
 
 log = logging.getLogger(__name__)
 
-_PARTS = ".encoded"  # each recording's result, so that a second run does only what is new
-_RECORD = f"{_PARTS}/splits.json"
+_RECORD = f"{PARTS}/splits.json"
 _FITTING = ("clusters", "kmeans_frames", "seed")
 _GROUP_BATCHES = 8  # the least work, in batches, of a group of recordings that one host encodes together
 _EXCERPT = 512  # frames: short, so that the sample for k-means comes from many places
@@ -131,6 +131,7 @@ def _write_corpus(
         with writing_folder(folder, "encode", own=own) as scratch:
             counts = _assemble(scratch, splits, parts, channels, encoder.units.clusters or 0)
         write_share(folder / _RECORD, share)
+        write_sources(folder, list(seconds))
         silent = tuple(np.flatnonzero(counts[:, 0] > counts[:, 1]).tolist())
         encoder.units = dataclasses.replace(encoder.units, silent_units=silent)
         encoder.units.write(folder)
@@ -143,10 +144,10 @@ def _lock_output(folder: Path) -> Iterator[None]:
     taken = [
         path for name in ("train.*", "valid.*", FILE, CENTROIDS) for path in folder.glob(name) if path.suffix != ".tsv"
     ]
-    if taken and not (folder / _PARTS).is_dir():
+    if taken and not (folder / PARTS).is_dir():
         raise UserError(f"{taken[0]} is not from encode, which could overwrite it. Choose another folder.")
-    (folder / _PARTS).mkdir(parents=True, exist_ok=True)
-    with locked(folder / _PARTS / ".lock", f"Another encoder is writing to {folder}."):
+    (folder / PARTS).mkdir(parents=True, exist_ok=True)
+    with locked(folder / PARTS / ".lock", f"Another encoder is writing to {folder}."):
         yield
 
 
@@ -178,10 +179,10 @@ def _refuse_dropping(folder: Path, earlier: Splits, names: Collection[str]) -> N
 
 def _fit_kmeans(encoder: Encoder, seconds: dict[Recording, float], channels: int, settings: CorpusOptions) -> Units:
     cluster, clusters = optional("sklearn.cluster", "audio"), settings.clusters or 500
-    recordings, length = list(seconds), _EXCERPT * encoder.shape.hop / encoder.rate
+    recordings, length = list(seconds), _EXCERPT * encoder.hop / encoder.rate
     ends = np.cumsum(np.ceil(np.array(list(seconds.values())) / length).astype(int))
     size = min(settings.kmeans_frames, int(sum(seconds.values()) / length * _EXCERPT + 1) * channels)
-    sample, count = np.empty((size, encoder.shape.width), np.float32), 0
+    sample, count = np.empty((size, encoder.width), np.float32), 0
 
     def excerpts() -> Iterator[tuple[tuple[int, int], Blocks]]:
         """Audio from random places, each with its number and how many of its first frames another one has too."""
@@ -225,16 +226,16 @@ def _encode_on_all_hosts(
     ]
     encoder.quantize_with(Units(**units), "process 0")
     # Rounding can depend on a batch's shape. So batches stay within groups, which are the same for any number of hosts.
-    enough = _GROUP_BATCHES * batch_frames * encoder.shape.hop / encoder.rate / channels
+    enough = _GROUP_BATCHES * batch_frames * encoder.hop / encoder.rate / channels
     groups = list(groups_of_size(seconds, seconds.__getitem__, enough))[jax.process_index() :: jax.process_count()]
-    shares = exchange(_encode_new(encoder, groups, seconds, channels, folder / _PARTS))
+    shares = exchange(_encode_new(encoder, groups, seconds, channels, folder / PARTS))
     files = {name: file for found, _ in shares for name, file in found.items()}
     failures = {name: reason for _, failed in shares for name, reason in failed.items()}
 
     def part(recording: Recording) -> Path:
         if recording.name in failures:
             raise Unreadable(failures[recording.name])
-        return folder / _PARTS / str(files[recording.name])
+        return folder / PARTS / str(files[recording.name])
 
     return {recording.name: path for recording, path in read_each(seconds, part, skipped)}
 
@@ -243,7 +244,7 @@ def _check_shared(folder: Path) -> None:
     """Refuses a folder in which another host cannot see what process 0 writes."""
     if jax.process_count() == 1:
         return
-    marker = folder / _PARTS / f".shared-{secrets.token_hex(8)}"
+    marker = folder / PARTS / f".shared-{secrets.token_hex(8)}"
     try:
         if jax.process_index() == 0:
             marker.touch()
@@ -277,10 +278,10 @@ def _encode_new(
     with tqdm(total=total, unit="s", unit_scale=True, disable=None) as bar:
         for recording, pieces in itertools.groupby(every, lambda piece: piece[0]):
             numbers, loudness = [], []
-            for _, found, samples in pieces:
+            for _, found, levels in pieces:
                 numbers.append(found)
-                loudness.append(levels(samples, encoder.shape.hop))
-                bar.update(min(samples.shape[1] / encoder.rate, total - bar.n))
+                loudness.append(levels)
+                bar.update(min(found.shape[1] * encoder.hop / encoder.rate, total - bar.n))
             if recording.name not in failures:
                 both = np.array(
                     [np.concatenate(numbers, 1), speaking(loudness)], np.min_scalar_type(units.clusters or 0)

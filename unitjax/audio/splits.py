@@ -1,20 +1,29 @@
-"""Which recordings `encode` holds out. One that is in a split stays there, unless another share is asked for."""
+"""Which recordings are in each split of a folder that `encode` wrote, and where they are.
+
+A recording stays in its split, unless another share is asked for.
+"""
 
 import dataclasses
 import hashlib
+import itertools
 import json
 import logging
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from unitjax.core.errors import UserError
 from unitjax.core.files import read_json, read_lines
 from unitjax.core.outputs import replacing
+from unitjax.data.formats.json_lines import Record
+from unitjax.data.formats.units import Units
+from unitjax.data.recordings import MAX_CHANNELS, Recording, channel_names
 
 log = logging.getLogger(__name__)
 
 SPLITS = ("train", "valid")
+PARTS = ".encoded"  # each recording's result, so that a second run does only what is new
+_SOURCES = f"{PARTS}/recordings.json"
 _DEFAULT_SHARE = 0.05
 
 
@@ -61,6 +70,34 @@ class Splits:
 def write_share(record: Path, share: float) -> None:
     with replacing(record) as scratch:
         scratch.write_text(json.dumps({"valid_share": share}) + "\n", encoding="utf-8")
+
+
+def write_sources(folder: Path, recordings: Sequence[Recording]) -> None:
+    paths = {label(each.name): [str(path.absolute()) for path in each.paths] for each in recordings}
+    with replacing(folder / _SOURCES) as scratch:
+        scratch.write_text(json.dumps(paths) + "\n", encoding="utf-8")
+
+
+def read_split(folder: Path, split: str) -> Iterator[tuple[str, Record]]:
+    """Each recording of a split as a record, with its name under "audio", after its place for messages."""
+    channels = itertools.takewhile(lambda name: (folder / f"{split}.{name}").is_file(), channel_names(MAX_CHANNELS))
+    paths = {"audio": folder / f"{split}.ids"} | {name: folder / f"{split}.{name}" for name in channels}
+    if len(paths) == 1 or not paths["audio"].is_file():
+        raise UserError(f"{folder} has no {split}.ids and {split}.unitA, as encode writes them.")
+    about = Units.in_folder(folder).record_entry()
+    for number, lines in enumerate(itertools.zip_longest(*map(read_lines, paths.values())), 1):
+        if None in lines:
+            raise UserError(f"{list(paths.values())[lines.index(None)]} ends before line {number}.")
+        record = {key: line.rstrip("\n") for key, line in zip(paths, lines, strict=True)}
+        yield f"{folder / split}.unit*, line {number}", record | about
+
+
+def read_sources(folder: Path) -> dict[str, Recording]:
+    """The recordings that a folder was encoded from, by their labels."""
+    try:
+        return {name: Recording(name, tuple(map(Path, x))) for name, x in read_json(folder / _SOURCES).items()}
+    except (OSError, UserError, TypeError):
+        return {}
 
 
 def label(name: str) -> str:

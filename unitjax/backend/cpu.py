@@ -29,6 +29,7 @@ class CpuBackend(Backend):
     training_pass_frames = 512  # short passes use the same memory again, while it is still in the cache
     inference_pass_frames = 1024
     feature_tile_frames = 64  # their samples stay in a core's cache through all the convolutions
+    codec_batch = (1, 16)
     hypotheses_at_once = 160  # few enough that the rows of a batch end at about the same step
     decoding_parts = 2  # one fills the gaps that the other's small operations leave
 

@@ -37,6 +37,7 @@ class Backend:
     training_pass_frames: ClassVar[int | None] = None  # with a number, an update is cut into passes of about that size
     inference_pass_frames: ClassVar[int] = 16384  # on each device, with no cache and no gradient
     feature_tile_frames: ClassVar[int | None] = None  # with a number, a waveform is convolved that many at a time
+    codec_batch: ClassVar[tuple[int, int]] = (8, 64)  # recordings, and frames of each, in a pass on each device
     hypotheses_at_once: ClassVar[int] = 2048  # in a batch of an encoder-decoder's search
     decoding_parts: ClassVar[int] = 1  # batches to make of decoding that would fit one, to run at once
     passes_per_check: ClassVar[int] = 1  # of decoding, between tests of whether it has finished

@@ -51,23 +51,31 @@ class ModelArguments:
 @options
 class VocoderArguments:
     vocoder: Path | None = None
-    """A checkpoint of fairseq's unit HiFi-GAN. The output is then a .wav file, or a folder of them."""
+    """A voice's run, or fairseq's unit HiFi-GAN. The output is then a .wav file, or a folder of them."""
     vocoder_cfg: Path | None = None
-    """Its config.json, if that is not beside it."""
+    """A HiFi-GAN's config.json, if that is not beside it, or a voice's codec, if that has moved."""
     speakers: tuple[Natural, ...] | None = None
-    """The vocoder's speaker for each channel; by default 0 and 4, as in fairseq."""
+    """The vocoder's speaker for each channel; by default a voice's first ones, or 0 and 4 as in fairseq."""
+    speaker_audio: tuple[Path, ...] | None = None
+    """For a voice: a recording of the speakers to sound like, or a file for each. By default an audio prompt."""
     dur_prediction: bool = False
     """Have the vocoder predict durations, for units whose repeats were removed."""
 
     def __post_init__(self) -> None:
         if self.vocoder is None:
-            refuse_set(self, ("vocoder_cfg", "speakers", "dur_prediction"), "has no effect without a vocoder")
+            refuse_set(
+                self, ("vocoder_cfg", "speakers", "speaker_audio", "dur_prediction"), "has no effect without a vocoder"
+            )
 
     def load(self) -> "Vocoder":
-        from unitjax.audio.vocoder import load_vocoder
+        from unitjax.tasks.voice.loading import load_vocoder
 
         return load_vocoder(
-            str(self.vocoder), self.vocoder_cfg, speakers=self.speakers, dur_prediction=self.dur_prediction
+            str(self.vocoder),
+            self.vocoder_cfg,
+            speakers=self.speakers,
+            speaker_audio=self.speaker_audio,
+            dur_prediction=self.dur_prediction,
         )
 
 

@@ -12,7 +12,6 @@ from jax import Array
 from jax.sharding import NamedSharding
 from jaxtyping import Float, Int
 
-from unitjax.backend.cpu import SLOT_BLOCK
 from unitjax.backend.sharding import EVERYWHERE
 from unitjax.data.batching.collate import window_shift
 from unitjax.data.batching.targets import TURN_SPANS
@@ -22,6 +21,7 @@ from unitjax.decode.options import SamplingOptions
 from unitjax.decode.rules import Holds, Rules, track_holds
 from unitjax.decode.state import Cache, Hypotheses, Model, Prompts, Start, frames_at
 from unitjax.models.ensembles import Prediction
+from unitjax.models.layers.cache import Slots, ring_size
 from unitjax.models.parameters import Params
 
 _CATCH_UP = 16  # frames that the next window reads in one pass, and spare slots for guesses
@@ -49,10 +49,7 @@ class _Ring(NamedTuple):
     ) -> tuple[Prediction, Cache]:
         """A frame's time decides its slot and what it sees, whatever `write` and `visible` say."""
         (cache, turns), times = cache, positions + self.offset
-        slots = turns.shape[1]
-        ages = (times[..., None] - jnp.arange(slots)) % slots
-        visible = ages < jnp.minimum(self.context, times[..., None] + 1)
-        prediction, cache = self.model.step(tokens, times, cache, times % slots, visible)
+        prediction, cache = self.model.step(tokens, times, cache, *Slots.in_ring(times, turns.shape[1], self.context))
         if prediction.turns is not None:
             turns = turns.at[:, positions[0]].set(prediction.turns[0], unique_indices=True)
         return prediction, (cache, turns)
@@ -98,7 +95,7 @@ class Stream(abc.ABC):
     ):
         self._programs, self._params, self._rules, self._options = programs, params, rules, options
         self._context, self._channels = context, len(rules.allowed)
-        self._slots = -(-(context + _CATCH_UP) // SLOT_BLOCK) * SLOT_BLOCK
+        self._slots = ring_size(context, _CATCH_UP)
         self._cache = self._empty_cache()
         # The programs are compiled and run, and the garbage of that collected, before anybody waits for an answer.
         self._reset()

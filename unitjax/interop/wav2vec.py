@@ -2,15 +2,15 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
-from unitjax.core.errors import UserError, optional
-from unitjax.core.files import read_json, refuse_pointer
+from unitjax.core.errors import UserError
+from unitjax.core.files import read_json
 from unitjax.core.options import Activation, Count, SampleRate, known_options, options
+from unitjax.interop import hub
 from unitjax.interop.fairseq import FairseqCheckpoint
 from unitjax.interop.inert import plain
 from unitjax.interop.names import AUDIO_ENCODERS
@@ -19,7 +19,7 @@ from unitjax.interop.weights import NumpyParams, Weights, renamed
 from unitjax.models.wav2vec import Architecture
 
 _CONVOLUTIONS = "feature_extractor.conv_layers"
-_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_WEIGHT_FILES = (hub.WEIGHTS, "pytorch_model.bin")
 _FAIRSEQ_NAMES = {
     r"^(wav2vec2|hubert)\.": "",
     r"(conv_layers\.\d+)\.conv\.": r"\1.0.",
@@ -79,9 +79,10 @@ def read_encoder(name: str, layer: int | None) -> tuple[Architecture, NumpyParam
         strides, heads, activation = own.strides(), own.encoder_attention_heads, own.activation_fn
         norm_first, epsilon, rate = own.layer_norm_first, 1e-5 if own.normalize else None, own.sample_rate
     else:
-        weights, hub = _read_folder(path if path.is_dir() else _download(name))
-        strides, heads, activation = list(hub.conv_stride), hub.num_attention_heads, hub.hidden_act
-        norm_first, epsilon, rate = hub.do_stable_layer_norm, 1e-7 if hub.do_normalize else None, hub.sampling_rate
+        weights, theirs = _read_folder(_folder(name))
+        strides, heads, activation = list(theirs.conv_stride), theirs.num_attention_heads, theirs.hidden_act
+        norm_first, rate = theirs.do_stable_layer_norm, theirs.sampling_rate
+        epsilon = 1e-7 if theirs.do_normalize else None
 
     layers, filters = len(weights.numbered("encoder.layers")), weights.numbered(_CONVOLUTIONS)
     if not layers or len(filters) != len(strides):
@@ -136,7 +137,7 @@ def _read_folder(folder: Path) -> tuple[Weights, _HubSettings]:
     path = next((folder / name for name in _WEIGHT_FILES if (folder / name).is_file()), None)
     if path is None:
         raise UserError(f"{folder} has neither {' nor '.join(_WEIGHT_FILES)}.")
-    config, preprocessor = folder / "config.json", folder / "preprocessor_config.json"
+    config, preprocessor = folder / hub.CONFIG, folder / "preprocessor_config.json"
     values = read_json(config) | (read_json(preprocessor) if preprocessor.is_file() else {})
     settings = known_options(_HubSettings, values, config)
     if "do_normalize" not in values:  # the large models, which have these norms, are the ones that need it
@@ -145,39 +146,10 @@ def _read_folder(folder: Path) -> tuple[Weights, _HubSettings]:
         file = TorchFile(path)
         arrays = file.arrays(state if isinstance(state := plain(file.root), dict) else {})
         return Weights(path, {renamed(name, _FAIRSEQ_NAMES): value for name, value in arrays.items()}), settings
-    return Weights(path, _SafeTensors(path)), settings
+    return Weights(path, hub.SafeTensors(path, _FAIRSEQ_NAMES)), settings
 
 
-class _SafeTensors(Mapping[str, np.ndarray]):
-    """A safetensors file's weights under fairseq's names, each read only when it is asked for."""
-
-    def __init__(self, path: Path):
-        refuse_pointer(path)
-        safetensors = optional("safetensors", "audio")
-        try:
-            self._file = safetensors.safe_open(path, "numpy")
-        except safetensors.SafetensorError as error:
-            raise UserError(f"{path} is damaged: {error}") from None
-        self._names = {renamed(name, _FAIRSEQ_NAMES): name for name in self._file.offset_keys()}
-
-    def __getitem__(self, name: str) -> np.ndarray:
-        return self._file.get_tensor(self._names[name])
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
-
-
-def _download(name: str) -> Path:
-    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) or name.endswith(".pt") or Path(name).parent.is_dir():
-        raise UserError(f"{name} does not exist, and is not a Hugging Face name such as facebook/hubert-base-ls960.")
-    hub = optional("huggingface_hub", "audio")
-    try:
-        folder = Path(hub.snapshot_download(name, allow_patterns=["*config.json", _WEIGHT_FILES[0]]))
-        if not (folder / _WEIGHT_FILES[0]).exists():
-            hub.snapshot_download(name, allow_patterns=_WEIGHT_FILES[1])
-    except (OSError, ValueError) as error:
-        raise UserError(f"{name} is not here, and Hugging Face did not give it: {error!s:.200}") from None
-    return folder
+def _folder(name: str) -> Path:
+    """A model's folder. The older kind of weights file is fetched only if there is no other."""
+    folder = hub.model_folder(name)
+    return folder if (folder / hub.WEIGHTS).exists() else hub.model_folder(name, _WEIGHT_FILES[1:])

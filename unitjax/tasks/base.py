@@ -130,9 +130,9 @@ class Task(abc.ABC, Generic[C]):
     def for_training(cls, config: C, backend: Backend, run: Run, parent: Checkpoint | None) -> Training:
         """Reads the data, in the symbols of the run's checkpoint or else of the parent."""
         data, earlier = config.data, run.saved["assets"] if run.saved else None
+        assets = cls.gather_assets(config, cls.inherit(config, parent.manifest["assets"]) if parent else earlier)
         if data.path is None:
             log.info("Using a small generated corpus. Set data.path to use your own.")
-        assets = cls.gather_assets(config, cls.inherit(config, parent.manifest["assets"]) if parent else earlier)
         identity = Units()
         if cls.writes_units:
             inherited, origin = (

@@ -23,6 +23,7 @@ BUILT_IN = {
     "speech_to_unit": ("speech_to_unit.task:SpeechToUnit", "speech_model:SpeechModel"),
     "g2p": ("g2p.task:GraphemeToPhoneme", "g2p.model:PhonemeModel"),
     "text_to_unit": ("text_to_unit.task:TextToUnit", "text_to_unit.model:UnitModel"),
+    "voice": ("voice.task:VoiceTask", "voice.task:VoiceModel"),
 }
 
 

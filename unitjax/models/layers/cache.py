@@ -11,12 +11,25 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int, Shaped
 
+from unitjax.backend.cpu import SLOT_BLOCK
+
+
+def ring_size(window: int, chunk: int) -> int:
+    """The slots of a ring in which each frame of a `chunk` finds the `window` latest frames."""
+    return -(-(window + chunk) // SLOT_BLOCK) * SLOT_BLOCK
+
 
 class Slots(NamedTuple):
     """Where a chunk of frames goes in the cache, and what it attends to."""
 
     write: Int[Array, "B T"]
     visible: Bool[Array, "B T S"]
+
+    @classmethod
+    def in_ring(cls, times: Int[Array, "B T"], size: int, window: Array | int) -> "Slots":
+        """Frame t goes in slot t, counting round, and sees the `window` latest frames with itself."""
+        ages = (times[..., None] - jnp.arange(size)) % size
+        return cls(times % size, ages < jnp.minimum(window, times[..., None] + 1))
 
     def for_keys(self, per_frame: int) -> "Slots":
         """These slots in a cache that has several keys to a frame."""

@@ -41,7 +41,8 @@ class RunEmbedding(nnx.Module):
             ages = jnp.where(slots.visible, positions[..., None] - cache.keys, LOOK_BACK)
         else:
             times = jnp.arange(time)[:, None] - jnp.arange(LOOK_BACK)
-            earlier, ages = tokens[:, :, times.clip(0)], jnp.where(times < 0, LOOK_BACK, jnp.arange(LOOK_BACK))[None]
+            earlier = jnp.asarray(tokens)[:, :, times.clip(0)]
+            ages = jnp.where(times < 0, LOOK_BACK, jnp.arange(LOOK_BACK))[None]
         units, lengths = latest_runs(earlier, ages[:, None], self.runs)
 
         buckets = jnp.minimum(lengths, _EXACT + (lengths - _EXACT).clip(0) // _STEP)

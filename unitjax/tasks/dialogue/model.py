@@ -175,7 +175,7 @@ class DialogueModel(TrainedModel):
             )
 
     def _encode_audio(self, path: Path, options: DialogueGeneration) -> Iterator[tuple[str, Record]]:
-        from unitjax.audio.encoder import load_encoder  # only audio prompts pay for importing it
+        from unitjax.audio.loading import load_encoder  # only audio prompts pay for importing it
 
         if not options.encoder:
             raise UserError(f"{path} is audio, which needs --encoder={self.units.encoder or 'NAME'}.")
