@@ -1,5 +1,6 @@
 """Every script in experiments/ that needs no peer still runs, at the smallest size. tpu_pod is in test_launching."""
 
+import json
 import os
 import re
 import sys
@@ -13,7 +14,17 @@ import pytest
 import soundfile
 
 import unitjax
-from experiments import ablation, attention_dropout, chaos, digits, interface_inputs, interfaces, phone2unit, scale
+from experiments import (
+    ablation,
+    attention_dropout,
+    chaos,
+    digits,
+    harper_valley,
+    interface_inputs,
+    interfaces,
+    phone2unit,
+    scale,
+)
 from tests.support import DIALOGUE, TINY, tiny_config
 from unitjax.backend.plain import Backend
 from unitjax.models.layers.attention import attend
@@ -53,6 +64,18 @@ def table(capsys):
 )
 def test_the_configs_load(name, task):
     assert unitjax.load_config(str(EXPERIMENTS / f"{name}.py")).task == task
+
+
+def test_harper_valleys_sides_are_put_on_the_clock_of_the_call(tmp_path):
+    segments = [("agent", 100, 100), ("caller", 1500, 500)]
+    for side, *_ in segments:
+        (tmp_path / "audio" / side).mkdir(parents=True)
+        soundfile.write(tmp_path / f"audio/{side}/call.wav", np.full(8000, 0.5), 8000)
+    (tmp_path / "transcript").mkdir()
+    keys = ("speaker_role", "offset_ms", "start_ms")
+    (tmp_path / "transcript/call.json").write_text(json.dumps([dict(zip(keys, x, strict=True)) for x in segments]))
+    harper_valley.main(tmp_path, tmp_path / "calls")
+    np.testing.assert_array_equal(soundfile.read(tmp_path / "calls/call.flac")[0], np.eye(2).repeat(8000, 0) / 2)
 
 
 def test_ablation(shrunk, tmp_path, monkeypatch, capsys):

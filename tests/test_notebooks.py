@@ -11,7 +11,7 @@ import pytest
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
-from tests.support import AUDIO, TINY, VOCODER, write_calls
+from tests.support import AUDIO, TINY, write_calls
 
 ROOT = Path(__file__).parents[1]
 SMALL = {name: value for name, value in TINY.items() if name != "data.path"} | {"train.max_update": 2}
@@ -38,8 +38,9 @@ def test_the_quickstart_shows_a_curve_two_timelines_a_table_and_a_figure(tmp_pat
 
 def test_recordings_become_continuations_to_see_and_hear(tmp_path):
     write_calls(tmp_path / "calls")
-    files = {"ENCODER": str(AUDIO / "hubert.pt"), "CENTROIDS": str(AUDIO / "km.bin"), "VOCODER": str(VOCODER)}
-    outputs = shown("your_recordings", tmp_path, CHANGES=SMALL, FRAMES=16, LAYER=2, **files)
+    files = {"ENCODER": str(AUDIO / "hubert.pt"), "CENTROIDS": str(AUDIO / "km.bin")}
+    voice = {"model.codec": str(AUDIO / "mimi"), "model.layers": 1, "model.embed_dim": 16, "train.max_update": 2}
+    outputs = shown("your_recordings", tmp_path, CHANGES=SMALL, FRAMES=16, LAYER=2, VOICE_CHANGES=voice, **files)
     assert sum("image/png" in data for data in outputs) == 3
     assert sum("<audio" in data.get("text/html", "") for data in outputs) == 2
 

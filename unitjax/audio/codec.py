@@ -49,15 +49,14 @@ class Codec:
 
     @functools.cached_property
     def _to_latents(self) -> ChunkedNetwork:
-        (encoder, quantizer), params = zip(
-            self.encoder(), self._part(MimiQuantizer, self.file.quantizer()), strict=True
-        )
+        encoder, encoder_params = self.encoder()
+        quantizer, quantizer_params = self._part(MimiQuantizer, self.file.quantizer())
 
         def network(params: list[Params], samples: Array, state: StreamState | None) -> tuple[Array, StreamState]:
             latent, state = encoder.bind(params[0])(samples, state)
             return quantizer.bind(params[1])(latent)[0], state
 
-        return ChunkedNetwork(network, params, self.backend.codec_batch)
+        return ChunkedNetwork(network, [encoder_params, quantizer_params], self.backend.codec_batch)
 
     def _part(self, network: type, params: Params) -> tuple[AbstractModel[Any], Params]:
         abstract_model = AbstractModel(lambda rngs: network(self.shape, self.backend, rngs))

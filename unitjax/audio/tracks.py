@@ -43,7 +43,7 @@ def read_tracks(folder: Path, split: str, codec: Codec, hours: float) -> list[Tr
     tracks = []
     for units, own in zip(recordings.values(), np.split(latents, np.cumsum(sizes)[:-1], 1), strict=True):
         for row, latent in zip(units[:, alignment.places(0, own.shape[1])], own, strict=True):
-            tracks.append(Track(row, latent, ~np.isin(row, about.silent_units or ()).all(1)))
+            tracks.append(Track(row, latent, np.isin(row, about.silent_units or ()).sum(1) < row.shape[1]))
     return [track for track in tracks if len(track.units)]
 
 
