@@ -108,6 +108,7 @@ def test_the_two_forms_of_attention_dropout_agree_without_dropout():
     np.testing.assert_allclose(*jax.jit(lambda: (plain(*inputs)[0], ours(*inputs)[0]))(), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_chaos(monkeypatch, capsys):
     """A kill stands in for the full disk, which so short a run could outrun."""
     monkeypatch.setattr(chaos, "STEPS", 62)
@@ -139,6 +140,7 @@ def test_phone2unit(shrunk, tmp_path, capsys):
     assert table(capsys)["Tables by phone"] == ["100.0%", "0.00"]
 
 
+@pytest.mark.slow
 def test_scale(monkeypatch, capsys):
     monkeypatch.setattr(scale, "CORPORA", {"tiny": (60, 30, "none")})
     monkeypatch.setattr(scale, "OPTIONS", scale.OPTIONS | {"data.tokens_per_sample": 16, "data.max_tokens": 16})

@@ -33,6 +33,7 @@ def test_every_preset_loads():
     assert {unitjax.load_config(name).task for name in shipped_configs()} == set(BUILT_IN)
 
 
+@pytest.mark.slow
 def test_speech_to_text_learns_and_prints_a_command_that_generates(tmp_path):
     flags = [f"--config.{name}={value}" for name, value in (SHORT | {"model.decoder_layers": 1}).items()]
     out, _ = run("train", "--config=speech_to_text", *flags, cwd=tmp_path)
@@ -42,6 +43,7 @@ def test_speech_to_text_learns_and_prints_a_command_that_generates(tmp_path):
     assert json.loads(run("evaluate", "--checkpoint=runs/speech_to_text", cwd=tmp_path)[0])["wer"] < 30
 
 
+@pytest.mark.slow
 def test_g2p_and_text_to_units_learn_and_chain(trained, tmp_path):
     g2p, speaker = unitjax.load(trained("g2p")), unitjax.load(trained("text_to_unit"))
     assert g2p.evaluate(split="test")["wer"] < 3 and speaker.evaluate()["accuracy"] > 0.95

@@ -140,6 +140,7 @@ def test_preprocess_builds_the_missing_dictionaries_with_tags(tmp_path):
     assert "\na " in "\n" + (folder / "again/dict.txt").read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 def test_several_units_a_step_with_speakers_and_every_kind_of_task_learn_and_stand_alone(tmp_path):
     folder = shutil.copytree(UNITS, tmp_path / "data")
     (folder / "speakers").mkdir()
