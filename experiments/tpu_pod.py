@@ -64,7 +64,7 @@ class Pod:
             self.gcloud("tpu-vm", "scp", f"{folder}/unitjax.tar", f"{self.name}:", "--worker=all")
         steps = [
             "mkdir -p code data && tar -xf unitjax.tar -C code",
-            "python3 -m pip install --user uv && python3 -m uv venv --clear --python 3.12 venv",
+            "python3 -m pip install --user uv && python3 -m uv venv --clear --python 3.14 venv",
             "python3 -m uv pip install --compile-bytecode --python venv './code[tpu]'",
             f"gcloud storage rsync --recursive {shlex.quote(self.data)} data",
         ]

@@ -1,11 +1,14 @@
 """`encode --distributed`, as real processes that talk to each other on 127.0.0.1 only."""
 
 import numpy as np
+import pytest
 import soundfile
 
 import unitjax
 from tests.support import AUDIO, finish, write_calls
 from tests.training.test_processes import hosts  # noqa: F401
+
+pytestmark = pytest.mark.slow
 
 
 def test_two_hosts_write_what_one_does_and_stop_together(tmp_path, hosts):  # noqa: F811

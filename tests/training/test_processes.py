@@ -25,6 +25,8 @@ from tests.support import (
     tiny_flags,
 )
 
+pytestmark = pytest.mark.slow
+
 ENDLESS = {"train.max_update": 10**6, "train.save_interval_updates": 10**6}
 PORTS = itertools.count(20_000 + os.getpid() % 200 * 50)
 

@@ -192,7 +192,7 @@ def _summarize(sizes: Sequence[np.ndarray], lengths: np.ndarray, calls: np.ndarr
     totals, random = totals[totals[:, 2] > 0], np.random.default_rng(0)
     resampled = np.array([totals[random.integers(len(totals), size=len(totals))].sum(0) for _ in range(_RESAMPLES)])
     bounds = np.percentile(60 * resampled[:, :2] / resampled[:, 2:], [2.5, 97.5], axis=0).T.tolist()
-    count_interval, time_interval = (tuple(x) if len(totals) > 1 else None for x in bounds)
+    count_interval, time_interval = ((low, high) if len(totals) > 1 else None for low, high in bounds)
     every = np.concatenate(sizes)
     per_minute, seconds = (60 * totals[:, :2].sum(0) / lengths.sum()).tolist()
     quartiles = tuple(np.percentile(every / rate, [25, 50, 75]).tolist()) if len(every) else None

@@ -1,13 +1,10 @@
 """Batches of windows, from any channels and recordings, that give every device the same work."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeVar
 
 import numpy as np
 
 from unitjax.data.batching.plan import Batch, round_up
-
-T = TypeVar("T")
 
 _MAX_ROWS_PER_DEVICE = 64
 
@@ -21,7 +18,7 @@ def full_batches(widths: Sequence[int], device_frames: int, devices: int) -> Ite
             yield Batch(indices=own, rows=min(round_up(len(own), devices), full), width=width)
 
 
-def groups_of_size(items: Iterable[T], size: Callable[[T], float], enough: float) -> Iterator[list[T]]:
+def groups_of_size[T](items: Iterable[T], size: Callable[[T], float], enough: float) -> Iterator[list[T]]:
     """Splits a stream into lists, each of which ends as soon as its items' sizes add up to `enough`."""
     group, total = [], 0.0
     for item in items:

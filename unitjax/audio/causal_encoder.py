@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from unitjax.audio.chunks import ChunkedNetwork
 from unitjax.audio.codec import Blocks, Codec
-from unitjax.audio.encoder import Encoder, K, short_name
+from unitjax.audio.encoder import Encoder, short_name
 from unitjax.backend.arrays import product
 from unitjax.backend.sharding import local_mesh
 from unitjax.core.errors import UserError
@@ -43,7 +43,7 @@ class CausalEncoder(Encoder):
         rows, frames = self._codec.backend.codec_batch
         return rows * frames * local_mesh().size
 
-    def pieces(
+    def pieces[K](
         self, streams: Iterable[tuple[K, Blocks]], *, quantize: bool, frames: int | None = None
     ) -> Iterator[tuple[K, np.ndarray, np.ndarray]]:
         network = self._to_units if quantize else self._to_features

@@ -3,7 +3,7 @@
 import dataclasses
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,6 @@ from jax.sharding import NamedSharding
 from unitjax.backend.sharding import EVERYWHERE, ROWS, local_mesh, place
 from unitjax.models.layers.causal import StreamState
 
-K = TypeVar("K")
 Chunk = Any  # a tree of arrays [channel, frame, ...]
 Network = Callable[
     [Any, Chunk, Any], tuple[jax.Array, Any]
@@ -46,7 +45,7 @@ class ChunkedNetwork:
         spread = jax.shard_map(step, mesh=self._mesh, in_specs=specs, out_specs=ROWS, check_vma=False)
         self._step = jax.jit(spread, donate_argnums=0)
 
-    def run(
+    def run[K](
         self, sequences: Iterable[tuple[K, Iterable[Chunk]]], note: Callable[[Chunk], Any] = lambda chunk: None
     ) -> Iterator[tuple[K, np.ndarray, Any]]:
         """For each chunk in order, yields its sequence's key, its output, and what `note` makes of the chunk.

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from jax import Array
@@ -19,7 +19,6 @@ from unitjax.models.layers.causal import StreamState
 from unitjax.models.mimi import MimiDecoder, MimiEncoder, MimiQuantizer
 from unitjax.models.parameters import AbstractModel, Params
 
-K = TypeVar("K")
 Blocks = Iterable[Float[np.ndarray, "channels time"]]
 
 
@@ -42,7 +41,7 @@ class Codec:
         for samples, kept in overlapping(blocks, self.backend.codec_batch[1], 0, hop, hop):
             yield samples[:, : kept.stop * hop].reshape(len(samples), -1, hop)
 
-    def latents(self, streams: Iterable[tuple[K, Blocks]]) -> Iterator[tuple[K, Float[np.ndarray, "C T D"]]]:
+    def latents[K](self, streams: Iterable[tuple[K, Blocks]]) -> Iterator[tuple[K, Float[np.ndarray, "C T D"]]]:
         """The quantised latents that the decoder takes, a chunk at a time, each with its stream's key."""
         for key, latents, _ in self._to_latents.run((key, self.chunks(blocks)) for key, blocks in streams):
             yield key, latents

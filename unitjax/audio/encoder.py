@@ -4,7 +4,7 @@ import abc
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import cast
 
 import numpy as np
 from jaxtyping import Float
@@ -18,7 +18,6 @@ from unitjax.data.formats.audio import Audio, as_floats
 from unitjax.data.formats.units import Units
 from unitjax.data.recordings import Recording, channel_names
 
-K = TypeVar("K")
 AudioInput = PathLike | Sequence[PathLike] | ArrayLike
 
 
@@ -45,7 +44,7 @@ class Encoder(abc.ABC):
         """Moves to this host's devices, so that each host can encode audio of its own."""
 
     @abc.abstractmethod
-    def pieces(
+    def pieces[K](
         self, streams: Iterable[tuple[K, Blocks]], *, quantize: bool, frames: int | None = None
     ) -> Iterator[tuple[K, np.ndarray, np.ndarray]]:
         """Encodes streams of audio of any length, in batches that may come from several of them.

@@ -9,7 +9,7 @@ from jaxtyping import Float
 
 from unitjax.audio.batches import full_batches, groups_of_size
 from unitjax.audio.codec import Blocks
-from unitjax.audio.encoder import Encoder, K, short_name
+from unitjax.audio.encoder import Encoder, short_name
 from unitjax.backend import runtime
 from unitjax.backend.plain import Backend
 from unitjax.backend.sharding import AcrossRows, device_mesh, local_mesh, place
@@ -71,7 +71,7 @@ class WindowedEncoder(Encoder):
         super().quantize_with(units, origin)
         self._centroids = place(self.units.centroid_array(), self._mesh)
 
-    def pieces(
+    def pieces[K](
         self, streams: Iterable[tuple[K, Blocks]], *, quantize: bool, frames: int | None = None
     ) -> Iterator[tuple[K, np.ndarray, np.ndarray]]:
         if quantize and self._centroids is None:

@@ -2,15 +2,13 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
-
-Size = TypeVar("Size", int, Array)
 
 
 def precision_for(dtype: DTypeLike) -> lax.Precision | None:
@@ -75,7 +73,7 @@ class Taps(NamedTuple):
     dilation: int = 1
     valid: bool = False  # only windows that lie inside the input
 
-    def frames(self, time: Size) -> Size:
+    def frames[Size: (int, Array)](self, time: Size) -> Size:
         return (time - 1 - self.valid * self.dilation * (self.kernel - 1)) // self.stride + 1
 
     def gather(self, x: Array, count: int, frames: int) -> Array:

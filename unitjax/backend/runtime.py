@@ -8,7 +8,7 @@ import platform
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Protocol, TypeVar, get_args
+from typing import Any, Protocol, get_args
 
 import jax
 import jax.numpy as jnp
@@ -25,9 +25,6 @@ from unitjax.core.options import Kernel, Precision
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-R = TypeVar("R")
-B = TypeVar("B", bound="_Indexed")
 
 _SMALL_ACCELERATOR_BYTES = 2**33
 _TRAINING_BYTES = 16  # for a parameter, its gradient and its two moments, in float32
@@ -109,7 +106,7 @@ def working_bytes() -> int:
     return (min(from_every_host(limit >> 20)) << 20) // 6 * jax.device_count()
 
 
-def overlapped(function: Callable[[T], R], batches: Iterable[T], at_once: int = 2) -> Iterator[tuple[T, R]]:
+def overlapped[T, R](function: Callable[[T], R], batches: Iterable[T], at_once: int = 2) -> Iterator[tuple[T, R]]:
     """Each batch with its result. On one device two run at once, which fills the gaps that small operations leave.
 
     Several devices must all start their programs in the same order.
@@ -127,7 +124,7 @@ def best_parts() -> int:
     return backend_type().decoding_parts if jax.device_count() == 1 else 1
 
 
-def by_row(function: Callable[[B], Any], batches: Iterable[B]) -> list[Any]:
+def by_row[B: "_Indexed"](function: Callable[[B], Any], batches: Iterable[B]) -> list[Any]:
     """Each example's row of its batch's result, in the examples' order."""
     found: dict[int, Any] = {}
     for batch, result in overlapped(function, batches):

@@ -8,7 +8,7 @@ import types
 import typing
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import tyro
 from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, PrimitiveTypeInfo
@@ -17,8 +17,6 @@ from unitjax.cli.arguments import DirectionArguments
 from unitjax.cli.configs import import_task
 from unitjax.core.errors import UserError, suggestion
 from unitjax.tasks import registry
-
-T = TypeVar("T")
 
 _registry = ConstructorRegistry()
 
@@ -60,7 +58,7 @@ def _alternatives(annotation: Any) -> list[Any]:
     return _alternatives(typing.get_args(annotation)[0]) if origin is Annotated else [annotation]
 
 
-def parse(arguments: type[T], command: str, words: Sequence[str] | None = None) -> T:
+def parse[T](arguments: type[T], command: str, words: Sequence[str] | None = None) -> T:
     return tyro.cli(arguments, prog=f"python -m unitjax.{command}", args=words, registry=_registry)
 
 
@@ -74,7 +72,7 @@ def named_task() -> str:
     return named.task or own or registry.DEFAULT
 
 
-def parse_common(arguments: type[T], command: str) -> T:
+def parse_common[T](arguments: type[T], command: str) -> T:
     """The flags that a command has for every task. The checkpoint decides what the others are."""
     task = named_task()
     if {"-h", "--help"} & set(sys.argv):

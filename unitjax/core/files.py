@@ -6,11 +6,10 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, TextIO, TypeVar
+from typing import Any, TextIO
 
 from unitjax.core.errors import UserError
 
-T = TypeVar("T")
 PathLike = str | os.PathLike[str]
 Json = Any  # a value as parsed from JSON or YAML
 JsonObject = dict[str, Json]
@@ -90,7 +89,7 @@ def read_json(path: Path) -> JsonObject:
     return content
 
 
-def in_groups(items: Iterable[T], size: int = 16384) -> Iterator[tuple[int, list[T]]]:
+def in_groups[T](items: Iterable[T], size: int = 16384) -> Iterator[tuple[int, list[T]]]:
     """Splits a stream into lists, each with its first index. They are long enough to sort into good batches."""
     iterator = iter(items)
     return zip(itertools.count(0, size), iter(lambda: list(itertools.islice(iterator, size)), []), strict=False)

@@ -4,13 +4,11 @@ import dataclasses
 import functools
 import os
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, Literal, TypeVar, dataclass_transform, get_args, get_origin
+from typing import Annotated, Any, Literal, dataclass_transform, get_args, get_origin
 
 import pydantic
 
 from unitjax.core.errors import UserError, suggestion
-
-T = TypeVar("T")
 
 Count = Annotated[int, pydantic.Field(ge=1, lt=2**31)]
 Natural = Annotated[int, pydantic.Field(ge=0, lt=2**31)]
@@ -32,7 +30,7 @@ Kernel = Literal["auto", "blockwise", "cudnn", "splash"]
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
-def options(cls: type[T]) -> type[T]:
+def options[T](cls: type[T]) -> type[T]:
     """Makes a frozen dataclass that answers an unknown name or a bad value with a `UserError`."""
     settings = pydantic.ConfigDict(allow_inf_nan=False)
     checked: Any = pydantic.dataclasses.dataclass(cls, frozen=True, kw_only=True, config=settings)
@@ -69,7 +67,7 @@ def _describe(error: pydantic.ValidationError, types: Mapping[str, object]) -> s
     return f"{name} cannot be {first['input']!r}: {problem[0].lower()}{problem[1:]}."
 
 
-def known_options(kind: type[T], values: Mapping[str, object], origin: object) -> T:
+def known_options[T](kind: type[T], values: Mapping[str, object], origin: object) -> T:
     """Builds options from another toolkit's settings. Unknown names, mostly about its training, are ignored."""
     names = {field.name for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
     try:
@@ -98,7 +96,7 @@ def refuse_set(settings: Any, names: Iterable[str], reason: str) -> None:
         raise UserError(f"{min(given)} {reason}.")
 
 
-def override(config: T, changes: Mapping[str, object]) -> T:
+def override[T](config: T, changes: Mapping[str, object]) -> T:
     """A copy with options changed by their dotted names."""
     groups = dataclasses.asdict(config)  # type: ignore[call-overload]
     known = flatten(groups)

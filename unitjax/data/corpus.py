@@ -191,7 +191,7 @@ def check_coverage(shard: Shard, dictionary: Dictionary, origin: str) -> None:
     examples = listed(shard.dictionary.symbols[index] for index in np.argsort(-lost, kind="stable") if lost[index])
     share = lost.sum() / counts.sum()
     message = f"{100 * share:.3g}% of the tokens of {shard.origin} are not in {origin}, such as {examples}."
-    report_unknown(message, lost.sum(), counts.sum())
+    report_unknown(message, int(lost.sum()), int(counts.sum()))
 
 
 def _checked_ids(shard: Shard, positions: Int[np.ndarray, "..."] | slice) -> Int[np.ndarray, "..."]:

@@ -10,7 +10,6 @@ import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 from jaxtyping import Float
@@ -22,7 +21,6 @@ from unitjax.data.formats.audio_file import open_audio
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
 
 SUFFIXES = {".aac", ".aif", ".aiff", ".amr", ".au", ".caf", ".flac", ".m4a", ".mp3", ".mp4", ".nist", ".oga", ".ogg"}
 SUFFIXES |= {".opus", ".rf64", ".sph", ".w64", ".wav", ".webm", ".wma"}
@@ -100,7 +98,7 @@ def find_recordings(path: Path, speakers: Sequence[str] = ()) -> list[Recording]
     return [Recording(name, tuple(path for _, path in sorted(files.items()))) for name, files in found.items()]
 
 
-def read_each(
+def read_each[T](
     recordings: Collection[Recording], read: Callable[[Recording], T], skipped: list[str] | None = None
 ) -> Iterator[tuple[Recording, T]]:
     """Each recording with what `read` makes of it. This is how every command treats an `Unreadable` one.

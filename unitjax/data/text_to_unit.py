@@ -121,7 +121,7 @@ class Reader:
             if name in manifest.columns:
                 values = manifest.columns[name]
                 rows = manifest.integers(name) if name == "duration" else self._vectors(manifest, values)
-                for index in np.flatnonzero([len(row) for row in rows] != phones.sizes - 1 - tagged)[:1]:
+                for index in np.flatnonzero([len(row) for row in rows] != phones.sizes - 1 - tagged)[:1].tolist():
                     count = phones.sizes[index] - 1 - tagged
                     raise UserError(f"{manifest.place(index)}: {len(rows[index])} values of {name} for {count} phones.")
                 by_phone[name] = Lines.of((np.pad(row, (int(tagged), 1)) for row in rows), rows[0].dtype.type)

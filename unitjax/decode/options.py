@@ -1,6 +1,6 @@
 """Decoding options, with the same names in Python and on the command line."""
 
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import numpy as np
 import pydantic
@@ -11,7 +11,6 @@ _SAMPLING_ONLY = ("samples", "top_k", "top_p", "seed")
 _BEAM_ONLY = ("beam", "lenpen", "unnormalized")
 _MOST_FRAMES = 10**8  # over all samples or beams of a prompt
 
-Score = TypeVar("Score", float, np.ndarray)
 Temperature = Annotated[Weight, pydantic.Field(le=1e30)]
 LengthPenalty = Annotated[float, pydantic.Field(ge=-30, le=30)]  # a higher power of a length would overflow
 
@@ -59,7 +58,7 @@ class DecodeOptions(SamplingOptions):
         if self.unnormalized:
             refuse_set(self, ["lenpen"], "has no effect on unnormalized scores")
 
-    def normalized(self, total: Score, length: int) -> Score:
+    def normalized[Score: (float, np.ndarray)](self, total: Score, length: int) -> Score:
         """A hypothesis's score, from the sum of its log-probabilities."""
         return total if self.unnormalized else total / length**self.lenpen
 

@@ -5,7 +5,7 @@ Axes: B rows, K hypotheses of a row, C channels, T frames, W a chunk's positions
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,6 @@ from unitjax.backend.runtime import backend_type
 from unitjax.decode.rules import Holds, Rules, repeats_ngram, restrict, track_holds
 from unitjax.models.ensembles import Prediction
 
-T = TypeVar("T")
 Cache = Any  # the model's own tree of arrays
 
 
@@ -73,7 +72,7 @@ class Chunk(NamedTuple):
     slots: Int[Array, "B K W"]
 
 
-def repeat_passes(
+def repeat_passes[T](
     unfinished: Callable[[T], Array], extend: Callable[[T], T], state: T, per_check: int | None = None
 ) -> T:
     """A while loop that may test its condition only once in several passes, by default as suits the hardware.

@@ -1,7 +1,7 @@
 """A model as a flat dict of named arrays, which is what optimizers, checkpoints and compiled calls handle."""
 
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import jax
 from flax import nnx
@@ -9,7 +9,6 @@ from flax import nnx
 from unitjax.core.errors import UserError
 from unitjax.models.layers.linear import Linear
 
-Model = TypeVar("Model", bound=nnx.Module)
 Params = dict[str, Any]  # NumPy arrays, JAX arrays or only their shapes, by dotted name
 
 
@@ -18,7 +17,7 @@ def parameters(model: nnx.Module) -> Params:
     return {".".join(map(str, path)): variable.get_value() for path, variable in leaves}
 
 
-class AbstractModel(Generic[Model]):
+class AbstractModel[Model: nnx.Module]:
     """A model's structure and the shapes of its parameters, with no memory behind them."""
 
     def __init__(self, build: Callable[[nnx.Rngs], Model]):

@@ -6,7 +6,6 @@ Axes: B rows, N samples, T frames, D width.
 import dataclasses
 import functools
 import math
-from typing import TypeVar
 
 import jax.numpy as jnp
 from flax import nnx
@@ -22,8 +21,6 @@ from unitjax.models.layers.feed_forward import gelu
 from unitjax.models.layers.linear import Convolution, Linear, masked, within
 from unitjax.models.layers.norm import LayerNorm
 from unitjax.models.layers.stack import Stack, StackSettings
-
-Length = TypeVar("Length", int, Array)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +50,7 @@ class Architecture:
         """The receptive field: how many samples one frame is computed from."""
         return functools.reduce(lambda span, layer: (span - 1) * layer[2] + layer[1], self.convolutions[::-1], 1)
 
-    def frames(self, samples: Length) -> Length:
+    def frames[Length: (int, Array)](self, samples: Length) -> Length:
         return (samples - self.field) // self.hop + 1
 
     def samples(self, frames: int) -> int:

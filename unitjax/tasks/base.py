@@ -6,7 +6,7 @@ import inspect
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self
 
 import optax
 from flax import nnx
@@ -33,7 +33,6 @@ log = logging.getLogger(__name__)
 Assets = dict[str, Any]  # plain JSON: all that a model needs besides its config and weights
 Dictionaries = Mapping[str, Dictionary]
 Step = Array | None  # the number of updates so far, or None in validation
-C = TypeVar("C", bound=TaskConfig)
 
 
 class Training(NamedTuple):
@@ -45,7 +44,7 @@ class Training(NamedTuple):
     example: str  # a small file to try `generate` on
 
 
-class Task(abc.ABC, Generic[C]):
+class Task[C: TaskConfig](abc.ABC):
     """Builds the network, the objective and the data sources from a config and its assets.
 
     The objective is sums and counts for each row, so that a gradient does not depend on how an update is split.

@@ -6,7 +6,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TypeVar, Unpack
+from typing import Unpack
 
 import numpy as np
 
@@ -23,7 +23,6 @@ from unitjax.tasks.trained_model import TrainedModel
 
 log = logging.getLogger(__name__)
 
-M = TypeVar("M", bound=TrainedModel)
 
 _SENTENCES_AT_ONCE = 1024
 _SPOKEN = "#%&@"  # Unicode calls these punctuation
@@ -180,7 +179,7 @@ def _key(text: str) -> str:
     return unicodedata.normalize("NFC", text).replace("\u2019", "'").lower()
 
 
-def _loaded(model: TrainedModel | PathLike, kind: type[M], task: str) -> M:
+def _loaded[M: TrainedModel](model: TrainedModel | PathLike, kind: type[M], task: str) -> M:
     loaded = loading.load(model) if isinstance(model, str | os.PathLike) else model
     if not isinstance(loaded, kind):
         raise UserError(f"{model} is a {loaded.config.task} model, where a {task} model is needed.")

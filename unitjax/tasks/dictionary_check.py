@@ -57,7 +57,7 @@ class _Sample:
     def __init__(self, plan: BatchPlan):
         widths = np.array([batch.width for batch in plan])
         self._batches = [
-            plan.batch(index) for index in np.flatnonzero(widths == np.bincount(widths).argmax())[:_BATCHES]
+            plan.batch(int(index)) for index in np.flatnonzero(widths == np.bincount(widths).argmax())[:_BATCHES]
         ]
 
     def __len__(self) -> int:

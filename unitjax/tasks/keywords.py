@@ -8,14 +8,12 @@ import dataclasses
 import inspect
 from collections.abc import Callable
 from pathlib import Path
-from typing import Literal, TypedDict, TypeVar, get_args
+from typing import Literal, TypedDict, get_args
 
 from unitjax.core.options import BreakMode, Subwords
 
-F = TypeVar("F", bound=Callable[..., object])
 
-
-def with_defaults_of(options_class: type) -> Callable[[F], F]:
+def with_defaults_of[F: Callable[..., object]](options_class: type) -> Callable[[F], F]:
     """Makes `inspect.signature` and `help` list a function's `**options` one by one, with the class's defaults."""
     defaults = {field.name: field.default for field in dataclasses.fields(options_class)}
 

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from flax import nnx
@@ -25,10 +25,8 @@ from unitjax.tasks.base import Assets, Step, Task
 from unitjax.tasks.config import Data
 from unitjax.tasks.sequence_config import SequenceConfig
 
-C = TypeVar("C", bound=SequenceConfig)
 
-
-class SequenceTask(Task[C]):
+class SequenceTask[C: SequenceConfig](Task[C]):
     """A task whose network is an encoder-decoder."""
 
     per_step = subsampling = 1

@@ -180,7 +180,7 @@ class SequenceModel(TrainedModel, abc.ABC):
         count, limit = len(sources.sizes), self.config.model.max_source_positions
         if prefixes is not None and len(as_list(prefixes)) != count:
             raise UserError(f"There are {len(prefixes)} prefixes for {count} inputs.")
-        for index in np.flatnonzero((sources.sizes > limit) | (sources.sizes < 1))[:1]:
+        for index in np.flatnonzero((sources.sizes > limit) | (sources.sizes < 1))[:1].tolist():
             size = sources.sizes[index]
             raise UserError(f"{sources.place(index)}: the source has {size} positions; the model reads 1 to {limit}.")
 

@@ -4,7 +4,7 @@ import abc
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import ClassVar, TypeVar
+from typing import ClassVar
 
 import numpy as np
 from flax import nnx
@@ -42,10 +42,8 @@ _SYMBOL_TABLES = ("embedding", "output_table", "weight", "bias")  # of a decoder
 _INPUT_KEYS = ("sample_rate", "use_sample_rate", "input_feat_per_channel", "input_channels")
 _OWN_RATE = "own_rate"  # the asset of a fairseq model whose rate nothing states, and of those fine-tuned from it
 
-C = TypeVar("C", bound=SpeechTaskConfig)
 
-
-class SpeechTask(SequenceTask[C]):
+class SpeechTask[C: SpeechTaskConfig](SequenceTask[C]):
     """A task whose sources are speech, described by fairseq's manifests and YAML file."""
 
     Settings: ClassVar[type[SpeechConfig]]

@@ -4,7 +4,7 @@ import dataclasses
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from flax import nnx
 
@@ -18,8 +18,6 @@ from unitjax.tasks.base import Task
 from unitjax.tasks.config import Data, TaskConfig
 from unitjax.training.checkpoints import Checkpoint
 from unitjax.training.step import Evaluator
-
-T = TypeVar("T")
 
 
 class TrainedModel:
@@ -81,7 +79,7 @@ class TrainedModel:
         return data
 
 
-def as_list(inputs: Iterable[T]) -> list[T]:
+def as_list[T](inputs: Iterable[T]) -> list[T]:
     """Refuses a single input, which would be taken apart into letters or keys."""
     if isinstance(inputs, str | os.PathLike | Mapping):
         raise UserError("Pass a list of inputs, also for a single one.")

@@ -4,7 +4,6 @@ An update that overflows is computed again at half the scale, so no batch is ski
 """
 
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,14 +12,12 @@ from jax import Array, lax
 
 from unitjax.models.parameters import Params
 
-T = TypeVar("T")
-
 INITIAL_SCALE = 2.0**15
 _SMALLEST, _LARGEST = 2.0**-10, 2.0**24
 _DOUBLING_INTERVAL = 256  # updates; a doubling that overflows costs one update's work
 
 
-def scaled_gradients(
+def scaled_gradients[T](
     compute: Callable[[Array], tuple[Params, T]], scale: Array, step: Array
 ) -> tuple[Params, T, Array]:
     """The true gradients, the statistics and the next scale, where `compute(scale)` differentiates the scaled loss.

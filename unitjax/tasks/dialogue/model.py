@@ -5,7 +5,7 @@ import functools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple, TypeVar, Unpack, cast, overload
+from typing import NamedTuple, Unpack, cast, overload
 
 import jax
 import numpy as np
@@ -48,8 +48,6 @@ from unitjax.training.step import add_up
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-Options = TypeVar("Options", bound=StreamOptions)
 
 _WIDTH_MULTIPLE = 64  # of the batches that are scored
 
@@ -310,7 +308,7 @@ class DialogueModel(TrainedModel):
             for prompt, beams in zip(prompts, results, strict=True)
         ]
 
-    def _checked(self, options: Options) -> Options:
+    def _checked[Options: StreamOptions](self, options: Options) -> Options:
         """Returns the options, after checking them against this model's channels and heads."""
         if options.duration_temperature != 1 and not self.config.loss.duration_prediction:
             log.warning("duration_temperature has no effect: this model predicts no durations.")
@@ -323,7 +321,7 @@ class DialogueModel(TrainedModel):
             raise UserError(f"temperature needs one value, or one for each of {', '.join(self.channels)}.")
         return options
 
-    def _in_windows(
+    def _in_windows[T](
         self, dialogues: Sequence[Record], compute: Callable[..., T], read_last: bool = False
     ) -> list[list[tuple[T, slice]]]:
         """Runs `compute` on windows laid out as in training. Each result comes with the positions new in it."""
@@ -374,7 +372,7 @@ class DialogueModel(TrainedModel):
         cache = 2 * attentions * model.decoder_embed_dim * np.dtype(self.task.backend.dtype).itemsize
         return channels * (cache + 8 * max(model.decoder_ffn_embed_dim, member.predicted))  # and the prefill's states
 
-    def _by_channel(self, values: Iterable[T]) -> dict[str, T]:
+    def _by_channel[T](self, values: Iterable[T]) -> dict[str, T]:
         return dict(zip(self.channels, values, strict=True))
 
 
