@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import soundfile
 from hypothesis import strategies
+from safetensors.numpy import load_file, save_file
 
 import unitjax
 from tests.commands import call
@@ -169,6 +170,16 @@ def test_recordings_are_continued_as_audio(folder):
     assert soundfile.read(folder / "0.wav")[0].shape == (25 * HOP, 2)
     with pytest.raises(UserError, match="is a dialogue model"):
         unitjax.load_vocoder(folder / "dialogue")
+
+
+def test_a_shared_voice_has_no_path_and_takes_only_its_own_codec(folder, voice, tmp_path):
+    call("convert", f"--checkpoint={folder / 'voice'}", "--output=shared", cwd=tmp_path)
+    assert unitjax.load(tmp_path / "shared").config.model.codec == "mimi"
+    np.testing.assert_array_equal(unitjax.load_vocoder(tmp_path / "shared", MIMI).vocode("1 2"), voice.vocode("1 2"))
+    weights = load_file(shutil.copytree(MIMI, tmp_path / "other") / "model.safetensors")
+    save_file({name: 2 * x for name, x in weights.items()}, tmp_path / "other/model.safetensors")
+    with pytest.raises(UserError, match="another codec"):
+        unitjax.load_vocoder(tmp_path / "shared", tmp_path / "other")
 
 
 def test_other_units_are_refused(voice):

@@ -124,6 +124,8 @@ def _for_sharing(kind: type[Task], checkpoint: Checkpoint) -> Checkpoint:
     task = kind.restore(checkpoint, Backend())
     data = {f"data.{name}": value for name, value in as_json(task.config.data).items()}
     changes: dict[str, object] = {name: Path(x).name for name, x in data.items() if isinstance(x, str) and "/" in x}
+    model = {f"model.{name}": value for name, value in as_json(task.config.model).items() if isinstance(value, str)}
+    changes |= {name: Path(x).name for name, x in model.items() if Path(x).expanduser().is_absolute()}
     changes |= {"data.path": task.config.data.path and "", PARENT: None}
     config = as_json(override(task.config, changes))
     return dataclasses.replace(checkpoint, manifest=task.manifest() | {"config": config})
