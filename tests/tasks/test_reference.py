@@ -116,14 +116,18 @@ def test_forty_updates():
     mesh, optimizer = device_mesh(), Optimizer(OptimizerConfig(lr=0.01, warmup_updates=30), 40)
     update = compile_update(task, optimizer, abstract_state(task.abstract_model.shapes, optimizer, mesh, sharded=False))
     state, layout = place(State.fresh(params, optimizer), mesh), Layout(mesh.size, local_positions(mesh))
+    late = []
     for step, expected in enumerate(read_json(DIALOGUE / "dlm5.json")["updates"]):
         batch = read_batch(examples, Batch(np.array([expected["block"]]), 1, 64), layout)
         state, stats = update(state, to_devices(batch, mesh), np.uint32(1))
         np.testing.assert_allclose(stats["lr"], expected["lr"], rtol=1e-5)
-        # Rounding grows about tenfold in four updates once the rate is high: fairseq in float64 ends 3% off too.
-        close(stats["loss"], expected["objective"], rtol=1e-4 if step < 18 else 1e-2 if step < 28 else 0.1)
         if step < 28:
+            close(stats["loss"], expected["objective"], rtol=1e-4 if step < 18 else 1e-2)
             close(stats["grad_norm"], expected["grad_norm"], rtol=1e-4 if step < 18 else 1e-2)
+        else:
+            late.append((stats["loss"], expected["objective"]))
+    # Rounding grows about tenfold in four updates once the rate is high, so single late losses depend on the processor.
+    close(*np.mean(late, 0), rtol=0.05)
 
 
 def new_frames(case):

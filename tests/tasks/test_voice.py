@@ -143,9 +143,9 @@ def test_live_units_get_the_sound_of_the_whole_record_two_frames_late(voice):
         stream.push([[16], [0]])
 
 
-def test_speakers_are_numbered_or_heard(folder, voice):
+def test_speakers_are_numbered_or_heard(folder):
     units = [[1, 2, 3, 4, 5]] * 2
-    usual, swapped = voice.vocode(units), unitjax.load_vocoder(folder / "voice", speakers=[1, 0]).vocode(units)
+    usual, swapped = (unitjax.load_vocoder(folder / "voice", speakers=x).vocode(units) for x in ([0, 5], [5, 0]))
     assert not np.allclose(usual[:, 0], usual[:, 1], atol=1e-4)
     np.testing.assert_allclose(swapped, usual[:, ::-1], atol=1e-5)
     heard = unitjax.load_vocoder(folder / "voice", speaker_audio=folder / "calls/1.wav")
