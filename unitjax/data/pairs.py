@@ -171,7 +171,7 @@ class Sentences:
             problem = f"{place(unknown[0][0])}: {len(unknown)} of {total} words are unknown, such as {examples}."
             advice = "Tokenise the text as the training data was."
             report_unknown(problem, len(unknown), total, advice, tolerated=_TOLERATED_UNKNOWN if refuse else total)
-        return cls(Lines.of(np.append(dictionary.encode(own), EOS) for own in words), place)
+        return cls(Lines.of(np.append(dictionary.encode(own), [EOS]) for own in words), place)
 
     @classmethod
     def of_shards(cls, shards: Sequence[Shard], dictionary: Dictionary, origin: str) -> "Sentences":

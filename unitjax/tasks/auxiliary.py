@@ -113,7 +113,7 @@ class Tasks:
                 texts, self._dictionaries[name], f"for its id in {files[0].parent}, the dict of {name}", place
             )
             targets[name] = Lines.of(
-                encoded if task.decoder_type == "ctc" else (np.append(ids, EOS) for ids in encoded)
+                encoded if task.decoder_type == "ctc" else (np.append(ids, [EOS]) for ids in encoded)
             )
             if task.decoder_type == "ctc" and (short := targets[name].ctc_frames() > frames[task.input_from]).any():
                 problem = f"{place(int(short.argmax()))}: too short for its {name} target ({short.sum()} such rows)."
