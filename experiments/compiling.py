@@ -63,7 +63,10 @@ def pretending(hardware, count=1, *, only_first=False):
             if hardware == "TPU":
                 programs.append(Program(traced.lower(lowering_platforms=("tpu",)).as_text(), None))
             else:
-                compiled = traced.lower().compile()
+                # cuDNN builds its attention only with a driver. XLA skips that step only along with cuBLAS.
+                lowered = traced.lower()
+                without_libraries = "__cudnn$fmha" in lowered.as_text()
+                compiled = lowered.compile({"xla_gpu_experimental_disable_binary_libraries": without_libraries})
                 programs.append(Program(compiled.as_text(), compiled.memory_analysis()))
             if only_first:
                 raise _Done

@@ -22,6 +22,7 @@ def main(
     recipe: Literal["short", "long"] = "short",
     seeds: tuple[int, ...] = (1, 2, 3),
     silent_units: tuple[int, ...] = (0, 1),
+    prompts: int = 360,
     workdir: Path = Path("runs/turn_taking"),
 ):
     for seed in seeds:
@@ -30,8 +31,10 @@ def main(
         outcome = unitjax.fit(config, workdir / f"{recipe}-{seed}")
         model, scores = unitjax.load(outcome.workdir / "latest"), outcome.validation
         print(f"## Seed {seed}\n\nNLL given a change {scores['change_nll']:.3f}, of a frame {scores['next_nll']:.4f}")
-        free = unitjax.compare_turns(model, temperatures=(1.0,), prompts=360, seed=seed)
-        answering = unitjax.compare_turns(model, temperatures=(1.0,), prompts=120, seed=seed, given=model.speakers[0])
+        free = unitjax.compare_turns(model, temperatures=(1.0,), prompts=prompts, seed=seed)
+        answering = unitjax.compare_turns(
+            model, temperatures=(1.0,), prompts=prompts // 3, seed=seed, given=model.speakers[0]
+        )
         shares = ", ".join(f"{name}: {share:.3f}" for name, share in answering.talking_over.items())
         print("", free, f"Talking over a given speaker: {shares}", sep="\n\n")
         print("", unitjax.score_turn_predictions(model), "", sep="\n", flush=True)
