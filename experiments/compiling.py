@@ -53,8 +53,8 @@ def pretending(hardware, count=1, *, only_first=False):
         shape = f"1x{count}x1"
         devices = topologies.get_topology_desc(platform="cuda", target_config=description, topology=shape).devices
 
-    def compile_only(function, **options):
-        jitted = jit(function, **options)
+    def compile_only(*function, **options):  # as a decorator with options, it gets no function
+        jitted = jit(*function, **options)
         if "out_shardings" not in options:  # a part of another program
             return jitted
 
