@@ -13,6 +13,7 @@ from jaxtyping import Float, Int
 from unitjax.audio.batches import full_batches, groups_of_size
 from unitjax.audio.vocoder import Channels, Utterance, Vocoder, side_by_side
 from unitjax.backend import runtime
+from unitjax.backend.plain import Backend
 from unitjax.backend.sharding import AcrossRows, device_mesh, place
 from unitjax.core.errors import UserError
 from unitjax.data.batching.collate import filled, overlapping, stack
@@ -48,7 +49,8 @@ class HifiGan(Vocoder):
         super().__init__(path, shape.units, shape.speakers, speakers, predict_durations)
         self.shape, self.rate, self._mesh = shape, shape.sample_rate, device_mesh()
         self.units = dataclasses.replace(Units.in_folder(path.parent), frame_rate=self.rate / shape.hop)
-        abstract_model = AbstractModel(lambda rngs: UnitHifiGan(shape, runtime.choose_backend("float32"), rngs))
+        # Its convolutions are narrow and in no loop, so the plain form is the fastest on a CPU too.
+        abstract_model = AbstractModel(lambda rngs: UnitHifiGan(shape, Backend(), rngs))
         abstract_model.check(params, f"{path}, with {config},")
         self._params = place(params, self._mesh)
         self._synthesize = AcrossRows(

@@ -48,9 +48,7 @@ class CpuBackend(Backend):
             weights = weight.reshape(groups, -1, weight.shape[1])
             outputs = lax.map(lambda group: self.convolve(group[0], group[1], taps), (inputs, weights))
             return jnp.moveaxis(outputs, 0, 3).reshape(*outputs.shape[1:4], -1)
-        if self.dtype != jnp.float32 or x.shape[3] == 1:
-            return _convolve_by_product(x, weight, taps, self)
-        return super().convolve(x, weight, taps)
+        return _convolve_by_product(x, weight, taps, self)
 
     def layer_norm(self, x: Array, scale: Array, bias: Array) -> Array:
         return with_tuned_gradient(_normalize, super().layer_norm, x, scale, bias)
@@ -144,7 +142,7 @@ _project.defvjp(_project_forward, _project_backward)
 
 
 def _convolve_by_product(x: Array, weight: Array, taps: Taps, backend: Backend) -> Array:
-    """A convolution as one matrix product. XLA's own has no bfloat16 kernel, and is slow on a waveform.
+    """A convolution as one matrix product. XLA's own has no bfloat16 kernel, and is 50 times as slow inside a loop.
 
     Some taps are gathered before it and the others added up after it, whichever way moves the least memory.
     """
