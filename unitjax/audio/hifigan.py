@@ -50,7 +50,8 @@ class HifiGan(Vocoder):
         self.shape, self.rate, self._mesh = shape, shape.sample_rate, device_mesh()
         self.units = dataclasses.replace(Units.in_folder(path.parent), frame_rate=self.rate / shape.hop)
         # Its convolutions are narrow and in no loop, so the plain form is the fastest on a CPU too.
-        abstract_model = AbstractModel(lambda rngs: UnitHifiGan(shape, Backend(), rngs))
+        backend = Backend(runtime.choose_backend("float32").dtype)  # choosing also reports an unused accelerator
+        abstract_model = AbstractModel(lambda rngs: UnitHifiGan(shape, backend, rngs))
         abstract_model.check(params, f"{path}, with {config},")
         self._params = place(params, self._mesh)
         self._synthesize = AcrossRows(
