@@ -146,17 +146,21 @@ def test_a_signal_to_one_process_saves_all_at_one_step(tmp_path, hosts, count, s
 
 # A config is the one place where a test can run code inside a trainer. Host 1 meets the trouble, and host 0 does not.
 TROUBLED_CONFIG = """
-import signal, sys
+import signal, sys, time
 import unitjax
 from unitjax.data.batching import pipeline
 from unitjax.training.checkpoints import Saver
 
-save, position = Saver.save, pipeline._position
+save, close, position = Saver.save, Saver.__exit__, pipeline._position
 
 def signalled_save(saver, step, *rest):
     if step == 10_004 and TROUBLE == "during":
         signal.raise_signal(signal.SIGTERM)
     save(saver, step, *rest)
+
+def slow_close(saver, *error):  # host 0 runs the coordinator, and must not leave first
+    close(saver, *error)
+    time.sleep(3 * (TROUBLE == "data"))
 
 def troubled_position(sources, step):
     if step == 10_006 and TROUBLE == "after":  # the second update after the save
@@ -166,7 +170,7 @@ def troubled_position(sources, step):
     return position(sources, step)
 
 if "--process-id=1" in sys.argv:
-    Saver.save, pipeline._position = signalled_save, troubled_position
+    Saver.save, Saver.__exit__, pipeline._position = signalled_save, slow_close, troubled_position
 
 def get_config():
     return unitjax.load_config("dgslm_small", {"data.data_buffer_size": 0})
@@ -184,7 +188,8 @@ def test_a_signal_near_a_save_or_bad_data_stops_both_hosts_of_a_resumed_run(
     flags = tiny_flags(tmp_path / "run", {"train.max_update": 10_020})[1:]
     errors = [finish(process, status)[1] for process in hosts("train", f"--config={tmp_path / 'config.py'}", *flags)]
     assert max(int(path.name) for path in (tmp_path / "run/checkpoints").iterdir()) == saved
-    assert ("Another host" in errors[0] and "row 7 is broken" in errors[1]) == (trouble == "data")
+    for error in errors:
+        assert ("row 7 is broken" in error) == (trouble == "data"), error
 
 
 @pytest.mark.parametrize("victim", [0, 1])

@@ -101,7 +101,7 @@ def fit(job: Job, run: Run, config: TrainConfig, optimizer_config: OptimizerConf
         source = Source(ReportingExamples(job.validation.examples, stops.note_data_error), job.validation.plan)
         scores = evaluate(params, source, stops.poll)  # a preempted machine has no time to validate
         stops.settle()
-        return {} if stops.data_error() else scores
+        return {} if stops.data_failed() else scores
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(stops)
@@ -151,9 +151,9 @@ def fit(job: Job, run: Run, config: TrainConfig, optimizer_config: OptimizerConf
                     break
         if not steps:
             metrics = validate(state.params)
-    if error := stops.data_error():
+    if stops.data_failed():
         log.warning("Step %d is saved. Once the data can be read, the same command goes on from there.", step)
-        raise error
+        stops.raise_data_error()
     stopped_by = stops.stopping_signal() if step < steps.stop else None
     return Outcome(run.path, step, metrics, best_step(saved_steps(run.path)), stopped_by)
 

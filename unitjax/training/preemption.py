@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
+from unitjax.backend.messages import failing_together
 from unitjax.backend.sharding import EVERYWHERE, ROWS
-from unitjax.core.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -79,10 +79,15 @@ class StopRequests(contextlib.AbstractContextManager["StopRequests"]):
         """The signal that stopped the run; SIGTERM where another host got it."""
         return [*self._signals, signal.SIGTERM][0] if self._reason() == _Reason.SIGNAL else None
 
-    def data_error(self) -> Exception | None:
-        """The error that stopped the run."""
-        elsewhere = UserError("Another host could not read its data. Its log has the cause.")
-        return [*self._errors, elsewhere][0] if self._reason() == _Reason.DATA else None
+    def data_failed(self) -> bool:
+        """Whether the run stopped because some host could not read its data."""
+        return self._reason() == _Reason.DATA
+
+    def raise_data_error(self) -> None:
+        """Raises that host's error on all of them, once none needs the others for a save."""
+        with failing_together():
+            if self._errors:
+                raise self._errors[0]
 
     def _reason(self) -> _Reason:
         return self._own_reason() if self._alone else _Reason(int(self._vote))
