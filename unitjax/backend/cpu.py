@@ -21,6 +21,7 @@ from unitjax.backend.sharding import rows_are_spread
 
 SLOT_BLOCK, SMALL_BLOCK = 256, 32  # slots of a cache that are read at a time
 _STRIP = 64
+_FEW_ROWS = 64  # up to which a float32 product is up to twice as fast with the weight on the left
 _CACHED_SCORES = 2**18  # as many attention scores as stay in a core's cache
 _dot = functools.partial(jnp.dot, precision=lax.Precision.HIGHEST)
 
@@ -102,6 +103,9 @@ _relu.defjvps(lambda tangent, out, x: jnp.where(to_bits(out) != 0, tangent, 0))
 # JAX's own derivative would multiply float32 gradients, at half the speed or less.
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
 def _project(x: Array, weight: Array, dtype: DTypeLike) -> Array:
+    if dtype == jnp.float32 and len(x) <= _FEW_ROWS:
+        # The right operand is repacked at every call, so the small one goes there. The barrier keeps that order.
+        return lax.optimization_barrier(_dot(weight.astype(dtype), x.astype(dtype).T)).T
     return product("mi,oi->mo", x, weight, dtype)
 
 
@@ -149,6 +153,8 @@ def _convolve_by_product(x: Array, weight: Array, taps: Taps, backend: Backend) 
     (kernel, stride, dilation, _), outputs, frames = taps, len(weight), taps.frames(x.shape[2])
     choices = [count for count in range(1, kernel + 1) if kernel % count == 0 and (stride == 1 or count == kernel)]
     gathered = min(choices, key=lambda count: count * x.shape[3] + 2 * kernel // count * outputs)
+    if weight.size > kernel * x.size:  # with few frames, rearranging the weight would cost the most
+        gathered = kernel
     windows = taps.gather(x.astype(backend.dtype), gathered, frames + (kernel - gathered) * dilation)
     if gathered == kernel:
         return backend.linear(windows, weight)
