@@ -43,3 +43,10 @@ def real_data():
     if not os.environ.get("UNITJAX_TEST_DATA"):
         pytest.skip("UNITJAX_TEST_DATA does not name a folder of real corpora")
     return Path(os.environ["UNITJAX_TEST_DATA"]) / "data"
+
+
+@pytest.fixture(scope="session")
+def tone_calls(tmp_path_factory):
+    from tests import tones
+
+    return tones.build(tmp_path_factory.mktemp("tones"))

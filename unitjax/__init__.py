@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from unitjax.audio.corpus import encode_corpus as encode_corpus
     from unitjax.audio.loading import load_encoder as load_encoder
     from unitjax.cli.configs import load_config as load_config
+    from unitjax.serve.session import Talker as Talker
     from unitjax.tasks.chain import text_to_units as text_to_units
     from unitjax.tasks.dialogue.minimal_pairs import score_pairs as score_pairs
     from unitjax.tasks.dialogue.turn_report import compare_turns as compare_turns
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that commands which need no JAX start at once.
 _HOMES = {
+    "Talker": "serve.session",
     "compare_turns": "tasks.dialogue.turn_report",
     "encode_corpus": "audio.corpus",
     "fit": "tasks.training",

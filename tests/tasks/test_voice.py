@@ -13,17 +13,14 @@ from safetensors.numpy import load_file, save_file
 
 import unitjax
 from tests.commands import call
-from tests.support import AUDIO, read_jsonl
+from tests.support import FIXTURES, VOCODER, read_jsonl
+from tests.tones import HOP, MIMI, RATE, SMALL
 from unitjax import UserError
 from unitjax.audio.chunks import ChunkedNetwork
 from unitjax.audio.codec import Codec
 from unitjax.backend.runtime import choose_backend
 from unitjax.data.voice import Alignment
 from unitjax.models.layers.causal import History
-
-MIMI, RATE, HOP = AUDIO / "mimi", 1200, 48
-SMALL = {"model.codec": str(MIMI), "model.layers": 1, "model.embed_dim": 32, "data.tokens_per_sample": 16}
-SMALL |= {"data.max_tokens": 128, "train.max_update": 60, "optimizer.warmup_updates": 5, "optimizer.lr": 0.01}
 
 
 @pytest.fixture(scope="module")
@@ -37,17 +34,8 @@ def encoder():
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    """Stereo calls in which two tones take turns, their units, and a voice for them."""
-    folder, time = tmp_path_factory.mktemp("voice"), np.arange(6 * 16_000) / 16_000
-    (folder / "calls").mkdir()
-    for number in range(4):
-        first = (time + 0.4 * number) % 2 < 1
-        tones = np.stack([first * np.sin(2 * np.pi * 50 * time), ~first * np.sin(2 * np.pi * 125 * time)], 1)
-        soundfile.write(folder / f"calls/{number}.wav", tones / 2, 16_000)
-    call("encode", "--input=calls", "--output=units", f"--encoder={MIMI}", cwd=folder)
-    unitjax.fit(unitjax.load_config("voice", SMALL | {"data.path": folder / "units"}), folder / "voice")
-    return folder
+def folder(tone_calls):
+    return tone_calls
 
 
 @pytest.fixture(scope="module")
@@ -162,9 +150,6 @@ def test_units_without_repeats_get_durations(folder):
 
 
 def test_recordings_are_continued_as_audio(folder):
-    changes = {"data.path": folder / "units", "data.tokens_per_sample": 32, "data.max_tokens": 64}
-    changes |= {"model.decoder_layers": 1, "model.decoder_cross_layers": 1, "data.valid_subset": None}
-    unitjax.fit(unitjax.load_config("dgslm", changes | {"train.max_update": 1}), folder / "dialogue")
     flags = "--checkpoint=dialogue --input=calls/0.wav --prompt-frames=20 --frames=5 --vocoder=voice --output=0.wav"
     call("generate", *flags.split(), f"--encoder={MIMI}", cwd=folder)
     assert soundfile.read(folder / "0.wav")[0].shape == (25 * HOP, 2)
@@ -200,3 +185,23 @@ def test_a_folder_that_does_not_match_its_recordings_is_refused(folder, tmp_path
     damage(units := shutil.copytree(folder / "units", tmp_path / "units"))
     with pytest.raises(UserError, match=message):
         unitjax.fit(unitjax.load_config("voice", SMALL | {"data.path": units}), tmp_path / "run")
+
+
+def test_the_yaml_file_names_the_vocoder_and_the_rate_of_its_files(folder, tmp_path):
+    data = shutil.copytree(FIXTURES / "speech2unit", tmp_path / "data")
+    flags = ["--checkpoint=s2ut_transformer.pt", "--input=test.tsv", "--beam=1", "--max-len-a=0", "--max-len-b=4"]
+    (output := tmp_path / "spoken").mkdir()
+    with pytest.raises(UserError, match="--vocoder for audio"):
+        call("generate", *flags, f"--output={output}", cwd=data)
+    with (data / "config.yaml").open("a") as settings:
+        settings.write(f"\nvocoder:\n  type: code_hifigan\n  checkpoint: {VOCODER}\noutput_sample_rate: 8000\n")
+    call("generate", *flags, f"--output={output}", cwd=data)
+    line = read_jsonl(output / "units.jsonl")[0]
+    written, own = soundfile.info(output / line["wav"]), unitjax.load_vocoder(VOCODER)
+    assert written.samplerate == 8000 != own.rate
+    assert written.duration == pytest.approx(len(own.vocode(line["unit"])) / own.rate, abs=1e-3)
+
+
+def test_turns_counts_its_default_lengths_in_seconds(folder):
+    with pytest.raises(UserError, match=r"together \(16 \+ 500\)"):  # half the context, and 20 s at 25 Hz
+        unitjax.compare_turns(unitjax.load(folder / "dialogue"))

@@ -16,6 +16,7 @@ from unitjax.analysis.turns import UnitDialogue
 from unitjax.core.errors import UserError, optional
 from unitjax.core.files import json_line, peek
 from unitjax.core.outputs import writing_file, writing_folder, writing_lines
+from unitjax.data.formats.audio import writing_wav
 from unitjax.data.formats.json_lines import Record, is_record, read_records
 from unitjax.data.formats.manifest import Manifest
 from unitjax.data.formats.units import FRAME_RATE, Units
@@ -53,6 +54,7 @@ class Vocoder(abc.ABC):
 
     rate: int
     units: Units
+    output_rate: int | None = None  # of the files that it writes, if that is not `rate`
 
     def __init__(self, path: object, size: int, voices: int, speakers: Sequence[int] | None, predict_durations: bool):
         """It knows `size` units and has `voices` numbered speakers, of which `speakers` are chosen."""
@@ -143,15 +145,18 @@ class Vocoder(abc.ABC):
             yield json_line({**record, "wav": name})
 
     def _write(self, rows: Channels, blocks: Iterator[np.ndarray], path: Path) -> None:
-        soundfile = optional("soundfile", "audio")
-        if max(map(len, rows)) * len(rows) * self.rate / (self.units.frame_rate or FRAME_RATE) * 2 >= 2**32:
+        rate = self.output_rate or self.rate
+        if max(map(len, rows)) * len(rows) * rate / (self.units.frame_rate or FRAME_RATE) * 2 >= 2**32:
             raise UserError("The audio would pass the 4 GB that a WAV file can hold. Split the units.")
-        try:
-            with soundfile.SoundFile(bytes(path), "w", self.rate, len(rows), "PCM_16", format="WAV") as file:
-                for block in blocks:
-                    file.write(block)
-        except soundfile.SoundFileError as error:
-            raise UserError(f"Cannot write the audio. Is the disk full? {error}") from None
+        if rate != self.rate:
+            resampler = optional("soxr", "audio").ResampleStream(self.rate, rate, len(rows))
+            end = np.zeros((0, len(rows)), np.float32)
+            blocks = (
+                resampler.resample_chunk(np.ascontiguousarray(x), x is end) for x in itertools.chain(blocks, [end])
+            )
+        with writing_wav(path, rate, len(rows)) as write:
+            for block in blocks:
+                write(block)
 
     def _utterances(
         self, records: list[tuple[str, Record]], channels: Sequence[str] | None, prompts: Mapping[str, Prompt]

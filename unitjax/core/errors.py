@@ -34,5 +34,6 @@ def optional(module: str, extra: str) -> ModuleType:
         # By their own names, since the way to name unitjax depends on where it was installed from.
         declared = (line for found in metadata.distributions(name="unitjax") for line in found.requires or ())
         libraries = sorted({line.partition(";")[0] for line in declared if line.endswith(f'"{extra}"')})
+        libraries = [name for name in libraries if not name.startswith("unitjax")]  # another extra speaks for itself
         command = shlex.join(["pip", "install", *(libraries or ["-e", f".[{extra}]"])])
         raise UserError(f"This needs {module}, from the {extra} extra. Run: {command}") from None

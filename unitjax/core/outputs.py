@@ -98,7 +98,7 @@ def writing_folder(
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file; give a folder.")
     refuse_run_file(folder)
-    _refuse_existing(folder, command, set(expected) - _unchanged(folder, command, expected) - set(own))
+    refuse_clash(folder, command, set(expected) - set(own))
     target = folder.resolve()
     # Within the folder if it exists, since it may be a file system of its own.
     scratch = _scratch_beside(next(x for x in (target, *target.parents) if x.exists()) / command)
@@ -121,6 +121,11 @@ def locked(path: PathLike, refusal: str) -> Iterator[None]:
         raise UserError(refusal) from None
     with held:
         yield
+
+
+def refuse_clash(folder: Path, command: str, names: Collection[str]) -> None:
+    """Refuses those of the named files that exist, unless they are as `command` wrote them."""
+    _refuse_existing(folder, command, set(names) - _unchanged(folder, command, names))
 
 
 def refuse_run_file(path: Path) -> None:

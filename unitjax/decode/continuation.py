@@ -67,7 +67,7 @@ class ContinuationDecoder:
 
     def stream(self, context: int, options: StreamOptions, *, ring: bool) -> Stream:
         kind = RingStream if ring else SwappingStream
-        return kind(self._stream_programs, self.driver.params, self.driver.rules_for(options), context, options)
+        return kind(self._stream_programs, context, options)
 
     def sample(self, prompts: Sequence[np.ndarray], options: ContinuationOptions) -> list[np.ndarray]:
         """For each prompt [channel, time], its samples [sample, channel, time + frames]."""

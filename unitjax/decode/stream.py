@@ -1,8 +1,10 @@
 """Sampling that goes on as frames arrive, for as long as they do. Axes are those of `state`."""
 
 import abc
+import dataclasses
 import functools
 import gc
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import jax
@@ -85,23 +87,31 @@ class StreamPrograms:
         self.empty = compiled(empty, static_argnums=(1, 2))
         self.extend = compiled(extend, donate_argnums=0, static_argnums=10)
         self.read = compiled(read, donate_argnums=0)
+        self.driver = driver
+        self.warm: set[Hashable] = set()  # the kinds of stream for which these have run
 
 
 class Stream(abc.ABC):
     """One endless sample. It keeps a window of the latest frames, and a subclass makes room when that is full."""
 
-    def __init__(
-        self, programs: StreamPrograms, params: list[Params], rules: Rules, context: int, options: SamplingOptions
-    ):
-        self._programs, self._params, self._rules, self._options = programs, params, rules, options
-        self._context, self._channels = context, len(rules.allowed)
+    def __init__(self, programs: StreamPrograms, context: int, options: SamplingOptions):
+        self._programs, self._params = programs, programs.driver.params
+        self._options, self._rules = options, programs.driver.rules_for(options)
+        self._context, self._channels = context, len(self._rules.allowed)
         self._slots = ring_size(context, _CATCH_UP)
-        self._cache = self._empty_cache()
-        # The programs are compiled and run, and the garbage of that collected, before anybody waits for an answer.
+        self._allocate()
         self._reset()
-        self._warm_up()
-        self._reset()
-        gc.collect()
+        kind = type(self), context, jax.tree.structure((self._rules, options.top_p)), options.top_k
+        if kind not in programs.warm:
+            # The programs are compiled and run, and the garbage of that collected, before anybody waits for an answer.
+            self._warm_up()
+            self._reset()
+            gc.collect()
+            programs.warm.add(kind)
+
+    def set_temperature(self, temperature: float) -> None:
+        """Changes the temperature of all channels, from the next frame on."""
+        self._rules = self._programs.driver.rules_for(dataclasses.replace(self._options, temperature=temperature))
 
     def push(self, given: np.ndarray) -> Streamed:
         """Takes frames [C, T], negative where the model chooses, and returns them filled in."""
@@ -115,6 +125,9 @@ class Stream(abc.ABC):
     @abc.abstractmethod
     def _make_room(self) -> int:
         """Moves the window on if it is full, and returns how many more frames it takes."""
+
+    def _allocate(self) -> None:
+        self._cache = self._empty_cache()
 
     def _empty_cache(self) -> Cache:
         return self._programs.empty(self._params, self._channels, self._slots)
@@ -177,12 +190,14 @@ class SwappingStream(Stream):
             self._next_holds, self._next_length = jax.tree.map(np.zeros_like, self._next_holds), 0
         return self._context - self._length
 
+    def _allocate(self) -> None:
+        self._cache, self._next_cache = self._empty_cache(), self._empty_cache()
+
     def _reset(self) -> None:
         super()._reset()
         self._next_holds, self._next_length = Holds(*np.zeros((2, 1, self._channels, 1), np.int32)), 0
 
     def _warm_up(self) -> None:
-        self._next_cache = self._empty_cache()
         super()._warm_up()
         self._catch_up()
 

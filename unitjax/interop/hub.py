@@ -3,9 +3,11 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors
+from tqdm.auto import tqdm
 
 from unitjax.core.errors import UserError
 from unitjax.core.files import refuse_pointer
@@ -29,9 +31,17 @@ def model_folder(name: str, patterns: Sequence[str] = ("*config.json", WEIGHTS))
     import huggingface_hub  # slow to import
 
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns)))
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns), tqdm_class=_LateBar))
     except (OSError, ValueError) as error:
         raise UserError(f"{name} is not here, and Hugging Face did not give it: {error!s:.200}") from None
+
+
+class _LateBar(tqdm):
+    """A progress bar that shows only for a download that takes a while."""
+
+    def __init__(self, *arguments: Any, **options: Any):
+        options.update(delay=2, disable=None, leave=False)
+        super().__init__(*arguments, **options)
 
 
 class SafeTensors(Mapping[str, np.ndarray]):

@@ -1,10 +1,11 @@
-"""Reading the audio and stored features that manifests point to, and computing Kaldi's filterbanks."""
+"""Reading the audio and stored features that manifests point to, writing WAV files, and Kaldi's filterbanks."""
 
 import contextlib
 import io
 import re
 import tokenize
 import wave
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -116,6 +117,17 @@ def read_array(source: Path | io.BytesIO, name: object, pcm_axes: int = 0) -> Fl
     if not np.isfinite(array).all():
         raise UserError(f"{name} holds values that are not finite.")
     return array
+
+
+@contextlib.contextmanager
+def writing_wav(path: Path, rate: int, channels: int) -> Iterator[Callable[[Samples], None]]:
+    """Yields a function that adds samples to a new 16-bit WAV file."""
+    soundfile = optional("soundfile", "audio")
+    try:
+        with soundfile.SoundFile(bytes(path), "w", rate, channels, "PCM_16", format="WAV") as file:
+            yield file.write
+    except soundfile.SoundFileError as error:
+        raise UserError(f"Cannot write the audio. Is the disk full? {error}") from None
 
 
 def filterbank(samples: Float[np.ndarray, " samples"], rate: int, bins: int) -> Features:

@@ -54,3 +54,7 @@ class Duplex:
         return UnitRecord(self._tokenizer.decode(filled), self._tokenizer.units_after(whole))
 
     __call__ = step
+
+    def set_temperature(self, temperature: float) -> None:
+        """Changes the temperature of all channels, from the next frame on."""
+        self._stream.set_temperature(temperature)

@@ -72,9 +72,9 @@ class Continuations:
     prompts: Count = 32
     """The most excerpts to continue."""
     prompt_frames: Natural | None = None
-    """Frames in a prompt; by default half of the model's context, up to 500."""
-    frames: Count = 1000
-    """Frames in a continuation."""
+    """Frames in a prompt; by default half of the model's context, up to 10 s."""
+    frames: Count | None = None
+    """Frames in a continuation; by default 20 s."""
     given: str | None = None
     """A speaker, such as unitA, whose real frames the model is given throughout. It generates the rest."""
     top_k: Count | None = None

@@ -72,9 +72,6 @@ def score_pairs(
 
 def _alone(model: "DialogueModel", symbols: list[str], silence: int | str | None) -> dict[str, list[str]]:
     first, *others = model.channels
-    if others and silence is None:
-        silent, rows = set(map(str, model.units.silent_units or ())), model.dictionaries[others[0]].rows
-        if not (counts := {symbol: count for symbol, count in rows if symbol in silent}):
-            raise UserError("It is not known which unit is silence, for the other channel. Name one with silence.")
-        silence = max(counts, key=counts.__getitem__)
+    if others and silence is None and (silence := model.commonest_silence(others[0])) is None:
+        raise UserError("It is not known which unit is silence, for the other channel. Name one with silence.")
     return {first: symbols} | {channel: [str(silence)] * len(symbols) for channel in others}

@@ -139,6 +139,12 @@ class DialogueModel(TrainedModel):
         stream = self.decoder.stream(context, self._checked(settings), ring=ring)
         return Duplex(stream, self.tokenizer, self.channels, self.speakers if self.predicts_turns else None)
 
+    def commonest_silence(self, channel: str) -> str | None:
+        """The silent unit that a channel had most often in training, if it is known which units are silent."""
+        silent = set(map(str, self.units.silent_units or ()))
+        counts = {symbol: count for symbol, count in self.dictionaries[channel].rows if symbol in silent}
+        return max(counts, key=counts.__getitem__, default=None)
+
     @property
     def predicts_turns(self) -> bool:
         return self.task.turn_targets is not None

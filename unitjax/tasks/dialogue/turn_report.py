@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 
 Silent = Sequence[int | str] | None
 
+_PROMPT_SECONDS, _CONTINUATION_SECONDS = 10, 20
 _BASELINE_FRAMES = 10**7  # of the training split, for the baselines of turn prediction
 
 
@@ -145,12 +146,15 @@ def compare_turns(
     settings, real = Continuations(**options), _Split.open(model, data, split, silent_units, side_channels)
     if settings.given not in (None, *real.speakers):
         raise UserError(f"given cannot be {settings.given!r}. {suggestion(str(settings.given), real.speakers)}")
-    start = min(model.context // 2, 500) if settings.prompt_frames is None else settings.prompt_frames
-    calls, excerpts = zip(*_excerpts(real.frames, start, settings), strict=True)
+    usual_start = min(model.context // 2, round(_PROMPT_SECONDS * real.frame_rate))
+    start = usual_start if settings.prompt_frames is None else settings.prompt_frames
+    length = settings.frames or round(_CONTINUATION_SECONDS * real.frame_rate)
+    calls, excerpts = zip(*_excerpts(real.frames, start, length, settings.prompts), strict=True)
     sets: dict[str, Sequence[Record]] = {"real": list(map(model.tokenizer.decode, excerpts))}
-    prompts = [_prompt(record, start, settings) for record in sets["real"]]
+    prompts = [_prompt(record, start, length, settings.given) for record in sets["real"]]
     shared = keywords.DialogueSample(frames=0, top_k=settings.top_k, top_p=settings.top_p, seed=settings.seed)
-    used = real.settings(model) | dataclasses.asdict(settings) | {"prompts": len(prompts), "prompt_frames": start}
+    used = real.settings(model) | dataclasses.asdict(settings)
+    used |= {"prompts": len(prompts), "prompt_frames": start, "frames": length}
     del used["temperatures"]
     origins = {"real": used}
     for temperature in settings.temperatures:
@@ -199,10 +203,10 @@ def score_turn_predictions(
     )
 
 
-def _prompt(excerpt: Record, start: int, settings: Continuations) -> Record:
+def _prompt(excerpt: Record, start: int, length: int, given: str | None) -> Record:
     """An excerpt with the frames that the model is to generate marked as such."""
-    free = [SPECIALS[UNK]] * settings.frames
-    return {name: x if name == settings.given else x.split()[:start] + free for name, x in excerpt.items()}
+    free = [SPECIALS[UNK]] * length
+    return {name: x if name == given else x.split()[:start] + free for name, x in excerpt.items()}
 
 
 def _talking_over(dialogues: Sequence[Activity], speaker: int, frame_rate: float) -> float:
@@ -210,18 +214,18 @@ def _talking_over(dialogues: Sequence[Activity], speaker: int, frame_rate: float
     return float((inside[speaker] & (inside.sum(0) > 1)).sum() / max(inside[speaker].sum(), 1))
 
 
-def _excerpts(frames: corpus.Corpus, prompt_frames: int, settings: Continuations) -> Iterator[tuple[int, np.ndarray]]:
+def _excerpts(frames: corpus.Corpus, prompt_frames: int, length: int, most: int) -> Iterator[tuple[int, np.ndarray]]:
     """Yields excerpts spread evenly over the split, each after its line. No frame is in two continuations."""
-    counts = ((frames.sizes - 1 - prompt_frames) // settings.frames).clip(0)
+    counts = ((frames.sizes - 1 - prompt_frames) // length).clip(0)
     if not (total := int(counts.sum())):
         raise UserError(
             f"The longest line of {frames.name} has {frames.sizes.max(initial=1) - 1} frames, fewer than "
-            f"prompt_frames and frames together ({prompt_frames} + {settings.frames}). Lower them."
+            f"prompt_frames and frames together ({prompt_frames} + {length}). Lower them."
         )
     ends = counts.cumsum()
-    for number in np.linspace(0, total - 1, min(settings.prompts, total)).round().astype(int):
+    for number in np.linspace(0, total - 1, min(most, total)).round().astype(int):
         line, excerpt = locate(ends, number)
-        yield line, frames.line(line, excerpt * settings.frames, prompt_frames + settings.frames)
+        yield line, frames.line(line, excerpt * length, prompt_frames + length)
 
 
 def _silent(given: Silent, units: Units, dictionaries: Sequence[Dictionary]) -> list[str]:

@@ -9,6 +9,8 @@ from unitjax.audio.vocoder import Vocoder
 from unitjax.backend import runtime
 from unitjax.core.errors import UserError
 from unitjax.core.files import PathLike
+from unitjax.data.formats.speech_config import SpeechConfig
+from unitjax.data.formats.yaml_file import needed
 
 
 def load_vocoder(
@@ -45,3 +47,22 @@ def load_vocoder(
     task = VoiceTask.restore(stored, runtime.choose_backend("auto"))
     codec = task.checked_codec(os.fspath(config)) if config else task.codec
     return Voice(task, stored, codec, speakers, speaker_audio or None, dur_prediction)
+
+
+def load_named_vocoder(config_yaml: Path) -> Vocoder | None:
+    """Loads the vocoder under the `vocoder` key of a speech task's YAML file, if that names a checkpoint.
+
+    Its files get the `output_sample_rate`, if the YAML file states one.
+    """
+    settings = SpeechConfig.load(config_yaml)
+    paths = {
+        key: needed(config_yaml.parent, str(name), f"the vocoder's {key}")
+        for key in ("checkpoint", "config")
+        if (name := settings.vocoder.get(key))
+    }
+    if "checkpoint" not in paths:
+        return None
+    vocoder = load_vocoder(paths["checkpoint"], paths.get("config"))
+    if "output_sample_rate" in settings.model_fields_set:
+        vocoder.output_rate = settings.output_sample_rate
+    return vocoder

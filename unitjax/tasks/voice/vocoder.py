@@ -55,9 +55,12 @@ class Voice(Vocoder):
                 raise UserError(f"{name} has too little speech in channel {known.argmin() + 1}, in its first minute.")
             self._speakers = range(len(known))
 
-    def stream(self, channels: int = 1) -> "SoundStream":
-        """Starts speaking live units, with the results of `vocode`, 160 ms behind them."""
-        return SoundStream(self._network, self._task, self._speakers_for(channels, None))
+    def stream(self, channels: int = 1, *, first_speaker: int = 0) -> "SoundStream":
+        """Starts speaking live units, with the results of `vocode`, 160 ms behind them.
+
+        Unless speakers were chosen, the channels get the stored ones from `first_speaker` on.
+        """
+        return SoundStream(self._network, self._task, self._speakers_for(channels, None, first_speaker))
 
     @functools.cached_property
     def _network(self) -> ChunkedNetwork:
@@ -115,11 +118,11 @@ class Voice(Vocoder):
             times = (start - LOOK_AHEAD) * hop + np.arange(len(sound))
             yield (sound * (times[:, None] < ends))[(times >= 0) & (times < ends.max())]
 
-    def _speakers_for(self, channels: int, prompt: Prompt | None) -> Speakers:
+    def _speakers_for(self, channels: int, prompt: Prompt | None, first: int = 0) -> Speakers:
         """Those that were chosen, or else those of the prompt as far as they speak in it, or else the first stored."""
         if self._speakers and len(self._speakers) != channels:
             raise UserError(f"There are {channels} channel(s), and {len(self._speakers)} speaker(s) were chosen.")
-        speakers = self._stored.take(self._speakers or range(channels), 0, mode="wrap")
+        speakers = self._stored.take(self._speakers or range(first, first + channels), 0, mode="wrap")
         if prompt and not self._speakers and prompt.frames != 0:
             seconds = min((prompt.frames or math.inf) / self._task.alignment.unit_rate, _HEARD_SECONDS)
             blocks = prompt.recording.blocks(self.rate, seconds=max(seconds, 1 / self._codec.shape.frame_rate))
@@ -148,18 +151,20 @@ class SoundStream:
 
     def push(self, units: ArrayLike) -> Float[np.ndarray, "time channels"]:
         """Takes any number of units [channel, frame], and gives the samples that they complete."""
-        new, size, alignment = np.atleast_2d(units), len(self._task.centroids), self._task.alignment
+        new, size = np.atleast_2d(units), len(self._task.centroids)
         if new.shape[:-1] != (len(self._held),) or not np.isin(new, range(size)).all():
             raise UserError(f"Pass units from 0 to {size - 1}, as [channel, frame] with {len(self._held)} channel(s).")
         self._held, blocks = np.concatenate([self._held, new.astype(np.int32)], 1), []
-        while (places := alignment.places(self._frames, self._frames + 1) - self._first_held).max() < self._held.shape[
-            1
-        ]:
+        while (places := self._next_places()).max() < self._held.shape[1]:
             sound = self._speak(_chunk(self._held[:, places], self._speakers))
             blocks += [sound[:, 0].T] if self._frames >= LOOK_AHEAD else []
             self._held, self._first_held = self._held[:, places.max() :], self._first_held + places.max()
             self._frames += 1
         return np.concatenate([np.zeros((0, len(self._held)), np.float32), *blocks])
+
+    def _next_places(self) -> Int[np.ndarray, "1 N"]:
+        """Where the next frame's units are among those that are held."""
+        return self._task.alignment.places(self._frames, self._frames + 1) - self._first_held
 
 
 def _chunk(units: Int[np.ndarray, "C T N"], speakers: Speakers) -> Chunk:
