@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 import unitjax
-from unitjax.training import checkpoints
+from unitjax.training import checkpoints, sharing
 
 FIXTURES = Path(__file__).parent / "fixtures"
 DIALOGUE = FIXTURES / "dialogue"
@@ -61,7 +61,7 @@ def losses(workdir):
 def weights(path):
     """Of one checkpoint, or of a run's latest."""
     path = checkpoints.locate(path)
-    return checkpoints.read(path / "latest" if (path / "checkpoints").exists() else path).params
+    return sharing.read_model(path / "latest" if (path / "checkpoints").exists() else path).params
 
 
 def assert_same_weights(first, second, tolerance=0):

@@ -20,10 +20,12 @@ if TYPE_CHECKING:
     from unitjax.tasks.registry import register as register
     from unitjax.tasks.training import fit as fit
     from unitjax.tasks.voice.loading import load_vocoder as load_vocoder
+    from unitjax.training.description import compare_runs as compare_runs
 
 # Imported on first use, so that commands which need no JAX start at once.
 _HOMES = {
     "Talker": "serve.session",
+    "compare_runs": "training.description",
     "compare_turns": "tasks.dialogue.turn_report",
     "encode_corpus": "audio.corpus",
     "fit": "tasks.training",

@@ -11,12 +11,12 @@ from unitjax.core.options import Count, options
 
 @options
 class Arguments:
-    """Writes a checkpoint that stands alone and holds only weights: from a fairseq .pt file, or from a run."""
+    """Writes a model for sharing, as the Hugging Face hub expects it, or as a .pt file that fairseq loads."""
 
     checkpoint: str
     """A fairseq .pt file, a run's folder for its best step, RUN/latest, or one checkpoint in it."""
     output: str
-    """The checkpoint folder to create."""
+    """The folder to create, or a .pt file, which gets its dictionaries beside it."""
     data: str | None = None
     """The folder of a .pt file's dictionaries, if they are not beside it. Data in it is used to check them."""
     average: Count | None = None

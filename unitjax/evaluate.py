@@ -18,7 +18,7 @@ class Arguments:
     data: str | None = None
     """The data folder; by default the one that the run trained on."""
     split: str = "valid"
-    """The split to evaluate."""
+    """The split to evaluate. Several, with commas, get their metrics each under its name."""
     hosts: OmitArgPrefixes[Hosts] = dataclasses.field(default_factory=Hosts)
 
 
@@ -27,9 +27,10 @@ def main() -> None:
     leader = arguments.hosts.join()
     model = arguments.model.load_for(arguments.data)
     settings = cli.parse_for_task(Arguments, "evaluate", model.config.task)
-    metrics = model.evaluate(arguments.data, arguments.split, **changed_values(settings))
+    first, *others = splits = [split.strip() for split in arguments.split.split(",")]
+    metrics = {split: model.evaluate(arguments.data, split, **changed_values(settings)) for split in splits}
     if leader:
-        print(json.dumps(metrics))
+        print(json.dumps(metrics if others else metrics[first]))
 
 
 if __name__ == "__main__":

@@ -4,8 +4,9 @@ import argparse
 import dataclasses
 import json
 import shlex
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_type_hints
 
 import tyro
 from tyro.conf import OmitArgPrefixes
@@ -13,8 +14,10 @@ from tyro.conf import OmitArgPrefixes
 from unitjax import cli
 from unitjax.backend.hosts import Hosts
 from unitjax.cli.configs import load_config, shipped_configs
+from unitjax.cli.flags import flag_names
+from unitjax.cli.habits import refuse_habits
 from unitjax.tasks.config import TaskConfig
-from unitjax.tasks.registry import BUILT_IN
+from unitjax.tasks.registry import BUILT_IN, config_type
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -43,14 +46,23 @@ def parse() -> tuple[Any, str, str]:
     first = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     first.add_argument("--config")
     chosen, rest = first.parse_known_args()
+    config: Any = chosen.config and load_config(chosen.config)
+    kinds = [type(config)] if config else map(config_type, BUILT_IN)
+    refuse_habits(rest, flag_names(_WithoutConfig), {name: x for kind in kinds for name, x in _config_flags(kind)})
     name = chosen.config or cli.parse(_WithoutConfig, "train").config
-    config = load_config(name)
     field = ("config", tyro.conf.FlagConversionOff[type(config)], dataclasses.field(default=config))  # type: ignore[misc]
     kind = dataclasses.make_dataclass(
         "Train", [field], bases=(Arguments,), frozen=True, namespace={"__doc__": Arguments.__doc__}
     )
     arguments: Any = cli.parse(kind, "train", rest)
     return arguments, name, arguments.workdir or f"runs/{Path(name).stem}"
+
+
+def _config_flags(kind: type[TaskConfig]) -> Iterator[tuple[str, str]]:
+    """Each option's name and flag."""
+    for group, options in get_type_hints(kind).items():
+        if dataclasses.is_dataclass(options):
+            yield from ((field.name, f"--config.{group}.{field.name}") for field in dataclasses.fields(options))
 
 
 def main() -> int:

@@ -48,7 +48,7 @@ def make_model():
     """
     import unitjax
     from unitjax.tasks.loading import read_checkpoint
-    from unitjax.training import checkpoints
+    from unitjax.training import checkpoints, sharing
 
     untrained, data = "checkpoints/checkpoint_last.pt", "bin"  # fairseq's, if it takes part
     if not Path(untrained).exists():
@@ -69,4 +69,4 @@ def make_model():
     model = read_checkpoint(untrained, data)
     params = {"final_norm.scale": heads["norm"], "duration_heads.kernel": heads["slope"].T}
     params["duration_heads.bias"] = heads["bias"]
-    checkpoints.write(checkpoints.locate("model"), dataclasses.replace(model, params=model.params | params))
+    sharing.write_model(checkpoints.locate("model"), dataclasses.replace(model, params=model.params | params))

@@ -165,7 +165,7 @@ def test_several_units_a_step_with_speakers_and_every_kind_of_task_learn_and_sta
 def test_inputs_that_no_transform_names_are_normalised_as_in_training(tmp_path):
     yaml = (TEXT / "config.yaml").read_text()
     by_split, _ = with_settings(tmp_path, yaml[: yaml.index("transforms:")] + "transforms: {train: [utterance_cmvn]}")
-    ours, expected = (each._sources(features(TEXT), {}).parts[0].read(0, 0) for each in (by_split, model(TEXT)))
+    ours, expected = (each._sources(features(TEXT), None, None).parts[0].read(0, 0) for each in (by_split, model(TEXT)))
     assert np.array_equal(ours, expected) and abs(ours.mean()) < 1e-5
 
 

@@ -16,7 +16,7 @@ from unitjax import UserError
 from unitjax.data.batching.targets import TurnTargets
 from unitjax.data.formats.dictionary import EOS
 from unitjax.models.layers.runs import LOOK_BACK, latest_runs
-from unitjax.training import checkpoints
+from unitjax.training import checkpoints, sharing
 
 SILENCE = {"data.silent_units": (0,)}
 SIMULATED = {"data.path": None, "data.valid_subset": None, "optimizer.lr": 0.02, "optimizer.lr_scheduler": "fixed"}
@@ -71,7 +71,7 @@ def test_only_the_duration_temperature_changes_the_timing(model, options, rate, 
 def test_an_ensemble_has_the_mean_probability(workdir, model):
     first = checkpoints.read(workdir)
     other = dataclasses.replace(first, params=first.params | {"stop_heads.bias": np.float32([3])})
-    checkpoints.write(path := workdir.parent / "hasty", other)
+    sharing.write_model(checkpoints.locate(path := workdir.parent / "hasty"), other)
     alone, both = (chances(unitjax.load(x, precision="float32"), PROMPT) for x in (path, [workdir, path]))
     assert both == pytest.approx({unit: (p + alone[unit]) / 2 for unit, p in chances(model, PROMPT).items()}, rel=1e-3)
     with pytest.raises(UserError, match="cannot join the ensemble"):

@@ -15,6 +15,7 @@ from unitjax.training import loop
 from unitjax.training.config import OptimizerConfig
 from unitjax.training.optimizer import learning_rate
 from unitjax.training.run import Run
+from unitjax.training.validation import HeldOut
 
 
 @pytest.fixture(scope="module")
@@ -148,8 +149,8 @@ def test_validation_data_that_cannot_be_read_stops_the_run_only_after_a_save(unb
             return self.examples.read(indices, width, epoch)
 
     def fit_without_valid(job, *rest, fit=loop.fit):
-        source = pipeline.Source(Lost(job.validation.examples), job.validation.plan)
-        return fit(dataclasses.replace(job, validation=source), *rest)
+        examples, plan = job.held_out.sources["valid"].examples, job.held_out.sources["valid"].plan
+        return fit(dataclasses.replace(job, held_out=HeldOut({"valid": pipeline.Source(Lost(examples), plan)})), *rest)
 
     monkeypatch.setattr(loop, "fit", fit_without_valid)
     with pytest.raises(UserError, match="valid is gone"):

@@ -1,5 +1,6 @@
 """Scores of whole outputs against their references."""
 
+import unicodedata
 from collections.abc import Iterable, Sequence
 
 from rapidfuzz.distance import Levenshtein
@@ -11,6 +12,28 @@ def bleu(outputs: Sequence[str], references: Sequence[str], tokenizer: str) -> d
 
     metric = BLEU(tokenize=tokenizer, force=True)
     return {"bleu": metric.corpus_score(outputs, [references]).score, "bleu_signature": str(metric.get_signature())}
+
+
+def word_error_rate(
+    outputs: Sequence[str],
+    references: Sequence[str],
+    tokenizer: str = "none",
+    remove_punct: bool = False,
+    char_level: bool = False,
+    lowercase: bool = False,
+) -> float:
+    """The word error rate in percent, after fairseq's normalisations."""
+    from sacrebleu.metrics import BLEU
+
+    tokenize = BLEU(tokenize=tokenizer).tokenizer
+
+    def tokens(text: str) -> Sequence[str]:
+        words = tokenize(text).split()
+        if remove_punct:
+            words = [word for word in words if any(unicodedata.category(x)[0] != "P" for x in word)]
+        return [x.lower() if lowercase else x for x in (" ".join(words) if char_level else words)]
+
+    return error_rates(map(tokens, outputs), ([tokens(reference)] for reference in references))[0]
 
 
 def error_rates(outputs: Iterable[Sequence[str]], references: Iterable[Sequence[Sequence[str]]]) -> tuple[float, float]:

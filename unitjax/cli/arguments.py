@@ -25,7 +25,7 @@ class DirectionArguments:
 @options
 class ModelArguments:
     checkpoint: tuple[str, ...]
-    """A run's folder (its best step), RUN/latest, one checkpoint or a fairseq .pt file. A list is an ensemble."""
+    """A run (its best step), RUN/latest, a checkpoint, a .pt file or the hub's owner/name. A list is an ensemble."""
     config: str | None = None
     """For a model of your own: the file that defines it, as given to train."""
     precision: Precision = "auto"

@@ -15,6 +15,7 @@ from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, Pri
 
 from unitjax.cli.arguments import DirectionArguments
 from unitjax.cli.configs import import_task
+from unitjax.cli.habits import refuse_habits
 from unitjax.core.errors import UserError, suggestion
 from unitjax.tasks import registry
 
@@ -59,6 +60,7 @@ def _alternatives(annotation: Any) -> list[Any]:
 
 
 def parse[T](arguments: type[T], command: str, words: Sequence[str] | None = None) -> T:
+    refuse_habits(sys.argv[1:] if words is None else words, {"--task", *flag_names(arguments)})
     return tyro.cli(arguments, prog=f"python -m unitjax.{command}", args=words, registry=_registry)
 
 
@@ -77,30 +79,29 @@ def parse_common[T](arguments: type[T], command: str) -> T:
     task = named_task()
     if {"-h", "--help"} & set(sys.argv):
         parse_for_task(arguments, command, task)
-    prog = f"python -m unitjax.{command}"
-    common, others = tyro.cli(arguments, prog=prog, registry=_registry, return_unknown_args=True)
-    _refuse_unknown(others, command, arguments)
-    return common
+    _refuse_unknown(sys.argv[1:], command, arguments)
+    return tyro.cli(arguments, prog=f"python -m unitjax.{command}", registry=_registry, return_unknown_args=True)[0]
 
 
 def _refuse_unknown(words: Sequence[str], command: str, common: type) -> None:
     """Refuses a flag that no task has, without waiting for the model."""
     given = {word.partition("=")[0].replace("_", "-") for word in words if word.startswith("--")}
-    known = {"--task", *_flag_names(common), *_flag_names(DirectionArguments)}
+    known = {"--task", *flag_names(common), *flag_names(DirectionArguments)}
     for task in registry.names():
         if given <= known:
             return
-        known |= _flag_names(getattr(registry.config_type(task).commands, command))
+        known |= flag_names(getattr(registry.config_type(task).commands, command))
     if unknown := given - known:
+        refuse_habits(words, known)
         raise UserError(f"{command} has no flag {min(unknown)}. {suggestion(min(unknown), known)}")
 
 
-def _flag_names(group: type | None) -> set[str]:
+def flag_names(group: type | None) -> set[str]:
     names = set()
     for field in dataclasses.fields(group) if group else ():
         kind, name = _alternatives(field.type)[0], field.name.replace("_", "-")
         if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-            names |= _flag_names(kind)
+            names |= flag_names(kind)
         else:
             names |= {f"--{name}", f"--no-{name}"} if kind is bool else {f"--{name}"}
     return names

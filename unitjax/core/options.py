@@ -23,6 +23,7 @@ Marks = tuple[Annotated[str, pydantic.Field(min_length=1)], ...]  # in file name
 BreakMode = Literal["none", "complete", "complete_doc", "eos"]
 Activation = Literal["relu", "gelu", "gelu_accurate", "gelu_fast", "swish", "tanh", "linear"]
 Subwords = Literal["subword_nmt", "sentencepiece"]
+WordTokenizer = Literal["none", "13a", "intl", "zh", "char"]  # of sacreBLEU
 SampleRate = Annotated[int, pydantic.Field(ge=1000, le=384_000)]
 
 Precision = Literal["auto", "float32", "bfloat16", "float16"]

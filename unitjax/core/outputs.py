@@ -19,7 +19,7 @@ from unitjax.core.files import JsonObject, PathLike
 
 LEDGER = ".unitjax-files"  # in a folder of outputs: the command and the digest of each file that unitjax wrote
 _CHECKPOINT_MARK = "_CHECKPOINT_METADATA"
-_RUN_FILES = {"checkpoints", "latest", "tensorboard", "metrics.jsonl", ".lock"}
+_RUN_FILES = {"checkpoints", "latest", "tensorboard", "metrics.jsonl", "run.json", ".lock"}
 _RUN_FILES |= {"inputs.txt", "prompts.jsonl", "sentences.txt", "utterances.tsv", "words.txt", "phones.tsv"}  # examples
 
 _open_logs: list[set[str | bytes]] = []

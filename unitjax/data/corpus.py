@@ -22,13 +22,16 @@ from unitjax.data.shapes import Frames
 Format = Literal["auto", "raw", "mmap", "lazy", "cached", "fasta", "huffman"]
 ChannelShards = dict[str, list[Shard]]  # by channel
 
+UNNAMED_CHANNEL = "unit"  # of a folder that has just dict.txt and train.idx, as for fairseq's language models
+
 _NOT_CHANNELS = {"bak", "bin", "csv", "fasta", "id", "ids", "idx", "json", "jsonl", "log", "names", "tsv", "txt"}
 _SAMPLE_TOKENS = 2**18
 _WIDEST_GAP = 10  # beside train.km, train.km3 is a shard, but train.km500 is another channel
 
 
 def dictionary_path(folder: Path, channel: str) -> Path:
-    return folder / f"dict.{channel}.txt"
+    path, unnamed = folder / f"dict.{channel}.txt", folder / "dict.txt"
+    return unnamed if channel == UNNAMED_CHANNEL and unnamed.is_file() and not path.exists() else path
 
 
 def dictionary_channels(folder: Path) -> list[str]:
@@ -43,7 +46,7 @@ def file_channels(folder: Path, split: str) -> list[str]:
     names = {match[1] for path in folder.iterdir() if (match := pattern.fullmatch(path.name))} - _NOT_CHANNELS
     numbers = range(1, len(names) + _WIDEST_GAP)
     names -= {f"{name}{number}" for name in names if not name[-1].isdigit() for number in numbers}
-    return sorted(names)
+    return sorted(names) or [UNNAMED_CHANNEL] * idx_path(folder / split).is_file()
 
 
 def no_channels(folder: Path, split: str) -> UserError:
@@ -69,6 +72,8 @@ def open_split(
             if number and f"{channel}{number}" in channels:
                 names.pop()
             names.append(f"{split}{number}.{channel}-None.{channel}")
+            if channel == UNNAMED_CHANNEL and idx_path(folder / f"{split}{number}").is_file():
+                names.append(f"{split}{number}")
             opened = (open_shard(folder / name, channel, form, read_text) for name in names)
             if shard := next(filter(None, opened), None):
                 found[channel] = dataclasses.replace(shard, is_channel=True)

@@ -39,13 +39,15 @@ class DataConfig:
     train_subset: str = "train"
     """The split to train on."""
     valid_subset: str | None = "valid"
-    """The split to validate on, from the first folder."""
+    """The splits of the first folder to validate on, with commas. The first chooses the best checkpoint."""
     dataset_impl: corpus.Format = "auto"
     """Which files to read; auto takes text if it is there, and otherwise the indexed files."""
     tokens_per_sample: Count = 1024
     """Frames in a block."""
     max_tokens: Count = 4096
     """Frames in one pass, over all devices."""
+    max_sentences: Count | None = None
+    """Rows in one pass, over all devices."""
     sample_break_mode: BreakMode = "none"
     """Cut anywhere (none), between lines (complete), within documents too (complete_doc), or at each line (eos)."""
     shorten_method: ShortenMethod = "none"
@@ -113,7 +115,10 @@ class DataConfig:
 
 
 def new_dictionary(
-    folder: Path, channels: Sequence[str], training: Sequence[corpus.ChannelShards], held_out: corpus.ChannelShards
+    folder: Path,
+    channels: Sequence[str],
+    training: Sequence[corpus.ChannelShards],
+    held_out: Sequence[corpus.ChannelShards],
 ) -> tuple[Dictionary, str]:
     """One dictionary for all channels, which share the embeddings, and where it came from."""
     paths = {channel: corpus.dictionary_path(folder, channel) for channel in channels}
@@ -125,7 +130,7 @@ def new_dictionary(
         return [shard for split in splits for channel in split if channel not in given for shard in split[channel]]
 
     if len(given) < len(channels):
-        counts = corpus.count_symbols(without_dictionary(training), without_dictionary([held_out]))
+        counts = corpus.count_symbols(without_dictionary(training), without_dictionary(held_out))
         dictionaries.append(Dictionary.from_counts(counts))
     return Dictionary.union(dictionaries), " or ".join(map(str, given.values())) or "the dictionary"
 

@@ -15,6 +15,8 @@ from unitjax.data.shapes import Features
 
 _LOWEST_RATE = 1000
 
+OWN_RATE = "own_rate"  # the asset of a fairseq model whose rate nothing states, and of those fine-tuned from it
+
 
 def read_statistics(config: SpeechConfig, folder: Path) -> dict[str, list[float]] | None:
     """The mean and standard deviation for global CMVN, or None if no split uses it."""

@@ -42,6 +42,8 @@ class DataConfig(ExampleConfig):
     """How the target's words were split, so that output and BLEU have them whole."""
     sample_without_replacement: Count | None = None
     """An epoch is this many batches, and no batch comes again before all have come."""
+    truncate_source: bool = False
+    """Cut sources that are over model.max_source_positions, instead of leaving them out or refusing them."""
     sort_by_source_size: bool = False
     """Train from the shortest sources to the longest, instead of in random order."""
 

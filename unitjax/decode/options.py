@@ -1,6 +1,7 @@
 """Decoding options, with the same names in Python and on the command line."""
 
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import pydantic
@@ -109,10 +110,18 @@ class SearchOptions(DecodeOptions):
     """Taken off the log-probability of <unk>."""
     post_process: Subwords | None = None
     """Join subwords of this kind in the output, if the model does not already."""
+    tokenizer: Literal["moses"] | None = None
+    """In translation: tokenise raw text with this, and detokenise the output."""
+    bpe_codes: Path | None = None
+    """In translation: split the input with these codes of subword-nmt or fastBPE, and join the output."""
+    sentencepiece_model: Path | None = None
+    """In translation: split the input with this model, and join the output."""
     max_tokens: Count | None = None
     """Rows times their source's width in one batch, over all devices; by default what fits in memory."""
 
     def __post_init__(self) -> None:
         self.refuse_unused(sampling=self.sampling, to_switch="leave out sampling" if self.sampling else "set sampling")
+        if self.bpe_codes and self.sentencepiece_model:
+            raise ValueError("bpe_codes and sentencepiece_model exclude each other.")
         if self.match_source_len:
             refuse_set(self, ("min_len", "max_len_a", "max_len_b"), "has no effect with match_source_len")

@@ -1,6 +1,7 @@
 """What all fairseq checkpoints share: where their settings, weights and dictionaries are."""
 
 import logging
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +11,9 @@ from unitjax.core.files import in_any_case
 from unitjax.data.formats.dictionary import Dictionary
 from unitjax.interop import names
 from unitjax.interop.inert import Unpickled, plain
+from unitjax.interop.links import Link
 from unitjax.interop.torch_file import TorchFile
-from unitjax.interop.weights import Weights, renamed
+from unitjax.interop.weights import NumpyParams, Weights, renamed
 
 log = logging.getLogger(__name__)
 
@@ -65,6 +67,17 @@ class FairseqCheckpoint(Weights):
             if name not in self.settings:
                 raise UserError(f"{self.path} does not record {name}, and its weights do not show it.")
 
+    def refuse(self, *options: str) -> None:
+        """Refuses a file that was trained with any of these options."""
+        for name in filter(self.settings.get, options):
+            raise UserError(f"{self.path} was trained with {name}, which is not supported.")
+
+    def read_all(self, table: Iterable[Link]) -> NumpyParams:
+        """Our parameters, which must use up the file's weights."""
+        params = self.read(table)
+        self.check_all_taken()
+        return params
+
     def folders(self, data: Path | None) -> list[Path]:
         """Where to look for the files that it was trained with. Its own folder is the surest, so comes first."""
         return list(dict.fromkeys([self.path.parent, *([data] if data else [])]))
@@ -100,7 +113,7 @@ class FairseqCheckpoint(Weights):
 
 
 def _table(node: Unpickled) -> dict[Unpickled, Unpickled]:
-    """A pickled namespace or mapping as a dict of plain values. Unpickledthing else is empty."""
+    """A pickled namespace or mapping as a dict of plain values. Anything else is empty."""
     content = plain(node)
     return {name: plain(value) for name, value in content.items()} if isinstance(content, dict) else {}
 

@@ -4,6 +4,7 @@ import dataclasses
 
 from unitjax.core.errors import UserError
 from unitjax.core.files import JsonObject
+from unitjax.interop import links
 from unitjax.interop.fairseq import FairseqCheckpoint
 from unitjax.interop.weights import NumpyParams
 from unitjax.models.configs.fastspeech import ModelConfig
@@ -17,8 +18,6 @@ def read_config(checkpoint: FairseqCheckpoint) -> dict[str, JsonObject]:
     settings = checkpoint.settings
     if settings.get("add_postnet"):
         raise UserError(f"{checkpoint.path} has a postnet, which its loss never trained. It is not supported.")
-    if settings.get("n_frames_per_step", 1) != 1:
-        raise UserError(f"{checkpoint.path} has an n_frames_per_step above 1, which text to units does not support.")
     checkpoint.require("encoder_attention_heads", "decoder_attention_heads")
     model = {field.name: settings[field.name] for field in dataclasses.fields(ModelConfig) if field.name in settings}
     model["use_energy"] = settings.get("use_energe", False)
@@ -42,7 +41,7 @@ def read_params(checkpoint: FairseqCheckpoint, model: ModelConfig) -> NumpyParam
         params[f"{side}.position_scale"] = take(f"encoder.{scale}")
         for index, theirs in enumerate(checkpoint.numbered(f"encoder.{side}_fft_layers")):
             ours = f"{side}.layers.{index}"
-            params |= checkpoint.self_attention(ours, f"{theirs}.self_attn")
+            params |= checkpoint.read(links.self_attention(ours, f"{theirs}.self_attn"))
             params |= checkpoint.norm(f"{ours}.self_norm", f"{theirs}.layer_norm")
             params |= checkpoint.convolution(f"{ours}.feed_forward.expand", f"{theirs}.ffn.ffn.0")
             params |= checkpoint.convolution(f"{ours}.feed_forward.contract", f"{theirs}.ffn.ffn.2")

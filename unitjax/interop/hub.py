@@ -1,5 +1,6 @@
 """Models on the Hugging Face hub, and the safetensors files that they come in."""
 
+import difflib
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -14,12 +15,18 @@ from unitjax.core.files import refuse_pointer
 from unitjax.interop.weights import renamed
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
+_USUAL_FOLDERS = {"checkpoints", "data", "exp", "models", "out", "output", "outputs", "run", "runs", "tmp", "work"}
 
 
 def is_hub_name(name: str) -> bool:
-    """Whether a name can only be owner/model. One that exists here, or whose first part does, is a local path."""
-    looks_like_one = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not name.endswith(".pt")
-    return bool(looks_like_one) and not Path(name).parent.exists()
+    """Whether a name can only be owner/model. It is a local path, perhaps mistyped, if its first part suggests one."""
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) or name.endswith(".pt"):
+        return False
+    owner, model = name.split("/")
+    if model == "latest" or model.isdecimal():  # a step of a run
+        return False
+    holders = [path.parent.name for path in Path().glob(f"*/{model}")]
+    return not (Path(owner).exists() or owner in _USUAL_FOLDERS or difflib.get_close_matches(owner, holders))
 
 
 def model_folder(name: str, patterns: Sequence[str] = ("*config.json", WEIGHTS)) -> Path:

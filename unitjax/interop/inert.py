@@ -35,9 +35,9 @@ class Inert:
 
 
 class InertUnpickler(pickle._Unpickler):  # the C one allocates whatever memo size a file claims
-    # This operation too allocates before it reads. No file that we read needs it.
     """An unpickler that puts an `Inert` in place of every class and function."""
 
+    # This operation too allocates before it reads. No file that we read needs it.
     dispatch: ClassVar[dict[int, Any]] = {
         code: load for code, load in pickle._Unpickler.dispatch.items() if code != pickle.BYTEARRAY8[0]
     }

@@ -1,4 +1,4 @@
-"""fairseq's `transformer`, `s2t_transformer` and `s2ut_transformer` as our settings and weights."""
+"""fairseq's `transformer`, `s2t_transformer` and `s2ut_transformer` as our settings and weights, and back."""
 
 import dataclasses
 import math
@@ -10,21 +10,23 @@ import numpy as np
 from unitjax.core.errors import UserError
 from unitjax.core.files import JsonObject
 from unitjax.data.formats.speech_config import SpeechConfig
+from unitjax.interop import links
 from unitjax.interop.fairseq import FairseqCheckpoint
-from unitjax.interop.weights import NumpyParams
-from unitjax.models.configs.transformer import TransformerConfig
+from unitjax.interop.fairseq_export import as_arguments
+from unitjax.interop.links import Link
+from unitjax.models.configs.transformer import DecoderConfig, LossConfig, Side, SpeechModelConfig, TransformerConfig
 from unitjax.models.encoder_decoder import Head
 from unitjax.models.layers.positions import FIRST_POSITION
 
+SPEAKER_MIX, CTC = "encoder.spk_emb_proj", "encoder.ctc_proj"
 _SUBSAMPLER = "encoder.subsample.conv_layers"
-_UNSUPPORTED = (
+VARIANTS = (  # of fairseq's transformer, which are not implemented
     "adaptive_input",
     "adaptive_softmax_cutoff",
     "base_layers",
     "cross_self_attention",
     "merge_src_tgt_embed",
     "no_cross_attention",
-    "no_decoder_final_norm",
     "scale_attn",
     "scale_fc",
     "scale_heads",
@@ -35,9 +37,7 @@ _UNSUPPORTED = (
 def read_config(checkpoint: FairseqCheckpoint, model_class: type[TransformerConfig]) -> dict[str, JsonObject]:
     """The checkpoint's options, by group. Where the weights show a size, they override the recorded one."""
     settings, weights = checkpoint.settings, checkpoint.weights
-    for name in _UNSUPPORTED:
-        if settings.get(name):
-            raise UserError(f"{checkpoint.path} was trained with {name}, which is not supported.")
+    checkpoint.refuse(*VARIANTS, "no_decoder_final_norm")
     if settings.get("conv_version", "s2t_transformer") != "s2t_transformer":
         raise UserError(f"{checkpoint.path} has the subsampler {settings['conv_version']}, which is not supported.")
     checkpoint.require("encoder_attention_heads", "decoder_attention_heads")
@@ -65,20 +65,34 @@ def read_config(checkpoint: FairseqCheckpoint, model_class: type[TransformerConf
     }
 
 
-def read_params(checkpoint: FairseqCheckpoint, model: TransformerConfig, heads: Sequence[Head] = ()) -> NumpyParams:
-    params = _stack(checkpoint, "encoder", "encoder", None) | _decoder(checkpoint, "decoder", "decoder")
-    if "encoder.embed_tokens.weight" in checkpoint.weights:
-        embedding = checkpoint.take("encoder.embed_tokens.weight")
-        params |= {} if getattr(model, "share_all_embeddings", False) else {"encoder.embedding": embedding}
-    for index, name in enumerate(checkpoint.numbered(_SUBSAMPLER)):
-        params |= checkpoint.convolution(f"encoder.subsampler.{index}", name)
-    if "encoder.spk_emb_proj.weight" in checkpoint.weights:
-        params |= checkpoint.linear("encoder.speaker.mix", "encoder.spk_emb_proj")
+def write_config(model: TransformerConfig, loss: LossConfig) -> JsonObject:
+    """The arguments from which fairseq builds the model and its criterion."""
+    width = model.decoder_embed_dim
+    criterion = f"label_smoothed_cross_entropy{'_with_ctc' if getattr(loss, 'ctc_weight', 0) else ''}"
+    fixed = {"decoder_input_dim": width, "decoder_output_dim": width, "criterion": criterion, "sentence_avg": False}
+    return as_arguments(model) | as_arguments(loss) | fixed
+
+
+def table(model: TransformerConfig, heads: Sequence[Head] = (), *, speaker_vectors: bool = False) -> list[Link]:
+    """The links between our parameters and fairseq's weights."""
+    shared = getattr(model, "share_all_embeddings", False)
+    found = _decoder(model, "decoder", "decoder", ("encoder.embed_tokens.weight",) * shared)
+    if isinstance(model, SpeechModelConfig):
+        found += _stack(model, "encoder", "encoder", "encoder", tokens=False)
+        for index, kernel in enumerate(model.conv_kernel_sizes):
+            found += links.convolution(f"encoder.subsampler.{index}", f"{_SUBSAMPLER}.{index}", kernel)
+    else:
+        found += _stack(model, "encoder", "encoder", "encoder")
+        found += [] if shared else [Link("encoder.embedding", ["encoder.embed_tokens.weight"])]
+    if speaker_vectors:
+        found += links.linear("encoder.speaker.mix", SPEAKER_MIX)
     for index, head in enumerate(heads):
         ours, theirs = f"auxiliary.{index}", f"{head.name}_decoder"
-        params |= _decoder(checkpoint, ours, theirs) if head.decoder else checkpoint.linear(ours, f"{theirs}.proj")
-    checkpoint.check_all_taken()
-    return params
+        if head.decoder:
+            found += _decoder(head.decoder, ours, theirs)
+        else:
+            found += links.linear(ours, CTC if head.layer is None else f"{theirs}.proj")
+    return found
 
 
 def input_layout(checkpoint: FairseqCheckpoint, settings: SpeechConfig, yaml: Path) -> dict[str, int]:
@@ -112,30 +126,30 @@ def _tied(checkpoint: FairseqCheckpoint, prefix: str) -> bool:
     return output not in weights or np.array_equal(weights[output], weights.get(f"{prefix}.embed_tokens.weight", []))
 
 
-def _stack(checkpoint: FairseqCheckpoint, ours: str, theirs: str, cross: str | None) -> NumpyParams:
-    params: NumpyParams = {}
-    if f"{theirs}.embed_positions.weight" in checkpoint.weights:
-        params[f"{ours}.positions"] = checkpoint.take(f"{theirs}.embed_positions.weight")[FIRST_POSITION:]
-    for our_norm, their_norm in (("embedding_norm", "layernorm_embedding"), ("final_norm", "layer_norm")):
-        if f"{theirs}.{their_norm}.weight" in checkpoint.weights:
-            params |= checkpoint.norm(f"{ours}.{our_norm}", f"{theirs}.{their_norm}")
-    for index, layer in enumerate(_layers(checkpoint, theirs)):
-        params |= checkpoint.layer(f"{ours}.layers.{index}", layer, cross)
-    return params
+def _stack(config: DecoderConfig, side: Side, ours: str, theirs: str, *, tokens: bool = True) -> list[Link]:
+    found, layers = [], "layers" if tokens else "transformer_layers"
+    if getattr(config, f"{side}_learned_pos", False):
+        found.append(links.positions(f"{ours}.positions", f"{theirs}.embed_positions.weight"))
+    if tokens and config.layernorm_embedding:
+        found += links.norm(f"{ours}.embedding_norm", f"{theirs}.layernorm_embedding")
+    if getattr(config, f"{side}_normalize_before"):
+        found += links.norm(f"{ours}.final_norm", f"{theirs}.layer_norm")
+    for index in range(getattr(config, f"{side}_layers")):
+        cross = "encoder_attn" if side == "decoder" else None
+        found += links.layer(f"{ours}.layers.{index}", f"{theirs}.{layers}.{index}", cross)
+    return found
 
 
-def _decoder(checkpoint: FairseqCheckpoint, ours: str, theirs: str) -> NumpyParams:
-    names = {
-        "embedding": "embed_tokens.weight",
-        "output_table": "output_projection.weight",
-        "join.weight": "embed_tokens.project_in_dim.weight",
-        "fork.weight": "out_proj_n_frames.weight",
-    }
-    params = {
-        f"{ours}.{our_name}": checkpoint.take(f"{theirs}.{name}")
-        for our_name, name in names.items()
-        if f"{theirs}.{name}" in checkpoint.weights
-    }
-    if _tied(checkpoint, theirs):
-        params.pop(f"{ours}.output_table", None)
-    return params | _stack(checkpoint, ours, theirs, "encoder_attn")
+def _decoder(config: DecoderConfig, ours: str, theirs: str, also_tied: tuple[str, ...] = ()) -> list[Link]:
+    embedding, output = (
+        Link(f"{ours}.embedding", [f"{theirs}.embed_tokens.weight"]),
+        f"{theirs}.output_projection.weight",
+    )
+    if config.share_decoder_input_output_embed or also_tied:
+        found = [embedding._replace(copies=(output, *also_tied))]
+    else:
+        found = [embedding, Link(f"{ours}.output_table", [output])]
+    if getattr(config, "n_frames_per_step", 1) > 1:
+        found.append(Link(f"{ours}.join.weight", [f"{theirs}.embed_tokens.project_in_dim.weight"]))
+        found.append(Link(f"{ours}.fork.weight", [f"{theirs}.out_proj_n_frames.weight"]))
+    return found + _stack(config, "decoder", ours, theirs)

@@ -10,7 +10,7 @@ import numpy as np
 from unitjax.core.errors import UserError
 from unitjax.core.files import read_json
 from unitjax.core.options import Activation, Count, SampleRate, known_options, options
-from unitjax.interop import hub
+from unitjax.interop import hub, links
 from unitjax.interop.fairseq import FairseqCheckpoint
 from unitjax.interop.inert import plain
 from unitjax.interop.names import AUDIO_ENCODERS
@@ -127,7 +127,7 @@ def _params(weights: Weights, shape: Architecture) -> NumpyParams:
     if not shape.norm_first:
         params |= weights.norm("embedding_norm", "encoder.layer_norm")
     for index in range(shape.depth):
-        params |= weights.layer(f"layers.{index}", f"encoder.layers.{index}", None)
+        params |= weights.read(links.layer(f"layers.{index}", f"encoder.layers.{index}", None))
     # What else stands before the chosen layer, such as an adapter, would change the result.
     weights.check_all_taken("feature_extractor.", "encoder.pos_conv", "encoder.layers.0.")
     return params

@@ -1,12 +1,13 @@
 """A PyTorch model's named weights, and their conversion to our layers' parameters."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
 
 from unitjax.core.errors import UserError
+from unitjax.interop import links
 
 NumpyParams = dict[str, np.ndarray]  # by our parameter names
 
@@ -43,8 +44,18 @@ class Weights:
         if left := [name for name in self._unread if name.startswith(prefixes or "")]:
             raise UserError(f"{self.path} has weights that unitjax cannot use, such as {min(left)}.")
 
+    def read(self, table: Iterable[links.Link]) -> NumpyParams:
+        params = {}
+        for link in table:
+            value = self.take(*link.theirs)
+            for name in link.copies:
+                if name in self.weights and not np.array_equal(self.take(name), value):
+                    raise UserError(f"{self.path}: {name} should be tied to {link.theirs[0]}, and differs from it.")
+            params[link.ours] = link.to_ours(value)
+        return params
+
     def linear(self, ours: str, *theirs: str) -> NumpyParams:
-        return {f"{ours}.{part}": self.take(*(f"{name}.{part}" for name in theirs)) for part in ("weight", "bias")}
+        return self.read(links.linear(ours, *theirs))
 
     def filters(self, theirs: str) -> np.ndarray:
         """A convolution's weight with three axes. One that is stored as a direction and a gain is multiplied out."""
@@ -56,10 +67,10 @@ class Weights:
         return direction * (gain / norm).astype(np.float32)
 
     def convolution(self, ours: str, theirs: str) -> NumpyParams:
-        """A convolution, whose weight [out, in, kernel] becomes [out, kernel * in]."""
-        weight, name = self.filters(theirs).swapaxes(1, 2), f"{theirs}.bias"
+        """A convolution that may be weight-normalised, or have no bias."""
+        weight, name = links.side_by_side(self.filters(theirs)), f"{theirs}.bias"
         bias = self.take(name) if name in self.weights else np.zeros(len(weight), np.float32)
-        return {f"{ours}.weight": weight.reshape(len(weight), -1), f"{ours}.bias": bias}
+        return {f"{ours}.weight": weight, f"{ours}.bias": bias}
 
     def predictor(self, ours: str, theirs: str) -> NumpyParams:
         """FastSpeech's variance predictor."""
@@ -70,24 +81,7 @@ class Weights:
         return params
 
     def norm(self, ours: str, theirs: str) -> NumpyParams:
-        return {f"{ours}.scale": self.take(f"{theirs}.weight"), f"{ours}.bias": self.take(f"{theirs}.bias")}
-
-    def self_attention(self, layer: str, theirs: str) -> NumpyParams:
-        fused = self.linear(f"{layer}.self_attention.fused", *(f"{theirs}.{part}_proj" for part in "qkv"))
-        return fused | self.linear(f"{layer}.self_attention.output", f"{theirs}.out_proj")
-
-    def layer(self, ours: str, theirs: str, cross: str | None) -> NumpyParams:
-        """One transformer layer. `cross` is fairseq's name for its second attention, if it has one."""
-        params = self.norm(f"{ours}.self_norm", f"{theirs}.self_attn_layer_norm")
-        params |= self.self_attention(ours, f"{theirs}.self_attn")
-        if cross:
-            params |= self.norm(f"{ours}.cross_norm", f"{theirs}.{cross}_layer_norm")
-            params |= self.linear(f"{ours}.cross_attention.query", f"{theirs}.{cross}.q_proj")
-            params |= self.linear(f"{ours}.cross_attention.fused", *(f"{theirs}.{cross}.{part}_proj" for part in "kv"))
-            params |= self.linear(f"{ours}.cross_attention.output", f"{theirs}.{cross}.out_proj")
-        params |= self.norm(f"{ours}.feed_forward_norm", f"{theirs}.final_layer_norm")
-        params |= self.linear(f"{ours}.feed_forward.expand", f"{theirs}.fc1")
-        return params | self.linear(f"{ours}.feed_forward.contract", f"{theirs}.fc2")
+        return self.read(links.norm(ours, theirs))
 
 
 def renamed(name: str, replacements: Mapping[str, str]) -> str:

@@ -154,7 +154,7 @@ class Head:
     name: str
     vocabulary: int
     on_decoder: bool
-    layer: int  # an index into the encoder's layers, or into the decoder's embeddings and layers
+    layer: int | None  # an index into the encoder's layers, or the decoder's embeddings and layers; None is the output
     decoder: DecoderConfig | None
 
 
@@ -189,7 +189,7 @@ class EncoderDecoder(nnx.Module):
         for head, module, own_rng in zip(self.heads, self.auxiliary, rngs, strict=True):
             if f"{head.name}.target" not in batch:
                 continue
-            x = (states if head.on_decoder else encoded.layers)[head.layer]
+            x = encoded.output if head.layer is None else (states if head.on_decoder else encoded.layers)[head.layer]
             lengths = (batch["target"][:, 0] != PAD).sum(1) if head.on_decoder else encoded.lengths
             if head.decoder is None:
                 auxiliary[head.name] = module(x), lengths

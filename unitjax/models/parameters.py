@@ -17,6 +17,10 @@ def parameters(model: nnx.Module) -> Params:
     return {".".join(map(str, path)): variable.get_value() for path, variable in leaves}
 
 
+def in_encoder(params: Params) -> Params:
+    return {name: value for name, value in params.items() if name.startswith("encoder.")}
+
+
 class AbstractModel[Model: nnx.Module]:
     """A model's structure and the shapes of its parameters, with no memory behind them."""
 

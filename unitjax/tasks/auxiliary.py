@@ -21,6 +21,7 @@ from unitjax.tasks.base import Assets, parse_dictionaries
 
 log = logging.getLogger(__name__)
 
+MAIN_CTC = "ctc"
 _DECODER_DEFAULTS = {
     "decoder_layers": 2,
     "decoder_embed_dim": 256,
@@ -72,11 +73,22 @@ def of_fairseq(checkpoint: FairseqCheckpoint, data: Path | None) -> Multitask | 
 class Tasks:
     """The auxiliary tasks that a model was trained with, rebuilt from its assets."""
 
-    def __init__(self, assets: Assets, model: TransformerConfig):
+    def __init__(self, assets: Assets, model: TransformerConfig, ctc_weight: float = 0):
+        """With a `ctc_weight`, the last task is CTC on the encoder's output, with the decoder's targets."""
         self._stored, dictionaries = dict(sorted(assets["tasks"].items())), parse_dictionaries(assets)
         self.tasks = {name: AuxiliaryTask.model_validate(each["settings"]) for name, each in self._stored.items()}
         self._dictionaries = {name: dictionaries[f"auxiliary.{name}"] for name in self.tasks}
         self.heads = tuple(self._head(name, task, model) for name, task in self.tasks.items())
+        if ctc_weight:
+            if MAIN_CTC in self.tasks:
+                raise UserError(f"With loss.ctc_weight, no auxiliary task may be named {MAIN_CTC}.")
+            self.tasks[MAIN_CTC] = AuxiliaryTask(decoder_type="ctc", loss_weight=ctc_weight)
+            self.heads += (Head(MAIN_CTC, len(dictionaries["target"]), False, None, None),)
+
+    @property
+    def main_ctc(self) -> str | None:
+        """The name of the parameters of the CTC head on the encoder's output, if there is one."""
+        return next((f"auxiliary.{index}" for index, head in enumerate(self.heads) if head.layer is None), None)
 
     def targets(
         self,
@@ -93,10 +105,11 @@ class Tasks:
         encoder's and of the decoder's states.
         """
         path = data.root() / (data.multitask_config_yaml or "")
-        if not self.tasks or not (training or path.is_file()):
+        if not self._stored or not (training or path.is_file()):
             return {}
         multitask, targets = Multitask(path), {}
-        for name, task in self.tasks.items():
+        for name in self._stored:
+            task = self.tasks[name]
             if name not in multitask.tasks:
                 raise UserError(f"{path} has no task {name}, which the model was trained with.")
             try:

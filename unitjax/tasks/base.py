@@ -20,10 +20,11 @@ from unitjax.data.batching.pipeline import Source
 from unitjax.data.formats.dictionary import Dictionary
 from unitjax.data.formats.units import Units
 from unitjax.interop.fairseq import FairseqCheckpoint, Languages
+from unitjax.interop.fairseq_export import FairseqExport
 from unitjax.models.layers.dropout import DropoutRng
 from unitjax.models.losses import Inputs, Metrics, Stats
 from unitjax.models.parameters import AbstractModel, Params
-from unitjax.tasks.config import Data, TaskConfig
+from unitjax.tasks.config import Data, TaskConfig, validation_splits
 from unitjax.training.checkpoints import Checkpoint
 from unitjax.training.optimizer import configured
 from unitjax.training.run import Run, as_json
@@ -40,7 +41,7 @@ class Training(NamedTuple):
 
     task: "Task"
     sources: Sequence[Source]  # training goes through them in turn, one for each epoch
-    validation: Source | None
+    validation: Mapping[str, Source]  # by the split's name
     example: str  # a small file to try `generate` on
 
 
@@ -52,6 +53,7 @@ class Task[C: TaskConfig](abc.ABC):
 
     Config: ClassVar[type[C]]
     writes_units: ClassVar[bool] = False  # if so, checkpoints record which encoder made the data folder's units
+    decoded_metrics: ClassVar[tuple[str, ...]] = ()  # those that its model's `evaluate` adds by decoding
     pass_scale = 1  # see `loop.Job`
 
     def __init__(self, config: C, assets: Assets, backend: Backend):
@@ -142,15 +144,15 @@ class Task[C: TaskConfig](abc.ABC):
         if run.saved and (changed := _differences(run.saved["assets"] | identity.assets(), assets)):
             run.refuse(f"the data's settings differ in {changed[0]}")
         task = cls(config, assets, backend)
-        training, held_out = task.source(data, data.train_subset, training=True), data.valid_subset
-        if held_out == type(data).valid_subset and not task.has_split(data, held_out):
+        training, held_out = task.source(data, data.train_subset, training=True), validation_splits(data)
+        if held_out == [type(data).valid_subset] and not task.has_split(data, held_out[0]):
             warn_no_validation(data.path)
-            held_out = None
-        validation = task.source(data, held_out, training=False) if held_out else None
-        if validation:  # a bad file must not end the run just before its first save
-            for batch in validation.plan:
-                validation.examples.read(batch.indices, batch.width, 0)
-        return Training(task, [training], validation, task.example_input(held_out or data.train_subset))
+            held_out = []
+        validation = {split: task.source(data, split, training=False) for split in held_out}
+        for source in validation.values():  # a bad file must not end the run just before its first save
+            for batch in source.plan:
+                source.examples.read(batch.indices, batch.width, 0)
+        return Training(task, [training], validation, task.example_input([*held_out, data.train_subset][0]))
 
     # Checkpoints.
 
@@ -177,6 +179,10 @@ class Task[C: TaskConfig](abc.ABC):
     def from_fairseq(cls, checkpoint: FairseqCheckpoint, data: Path | None) -> Checkpoint:
         """Converts a fairseq checkpoint, whose dictionaries are beside it or in `data`."""
         raise UserError(f"fairseq has no {cls.Config.task} models.")
+
+    def to_fairseq(self, params: Params) -> FairseqExport:
+        """The model with these weights in fairseq's terms."""
+        raise UserError(f"fairseq cannot express this model: it has no {self.config.task} task.")
 
     @classmethod
     def converted(cls, checkpoint: FairseqCheckpoint, settings: Mapping[str, Any]) -> C:

@@ -11,6 +11,11 @@ from unitjax.training.config import OptimizerConfig, TrainConfig
 Data = Any  # the `data` group of a config, whose class each task chooses
 
 
+def validation_splits(data: Data) -> list[str]:
+    """The names in `valid_subset`, which has commas between them."""
+    return list(dict.fromkeys(filter(None, map(str.strip, (data.valid_subset or "").split(",")))))
+
+
 class Preparation(Protocol):
     """The flags of a task's `preprocess`."""
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, TypedDict, get_args
 
-from unitjax.core.options import BreakMode, Subwords
+from unitjax.core.options import BreakMode, Subwords, WordTokenizer
 
 
 def with_defaults_of[F: Callable[..., object]](options_class: type) -> Callable[[F], F]:
@@ -72,7 +72,7 @@ class CompareTurns(_Sampling, total=False):
     temperatures: tuple[float, ...]
     prompts: int
     prompt_frames: int | None
-    frames: int
+    frames: int | None
     given: str | None
 
 
@@ -85,6 +85,9 @@ class _Sequence(Batching, total=False):
     match_source_len: bool
     unkpen: float
     post_process: Subwords | None
+    tokenizer: Literal["moses"] | None
+    bpe_codes: Path | None
+    sentencepiece_model: Path | None
 
 
 class SequenceSample(_Sequence, _Sampling, total=False): ...
@@ -100,7 +103,11 @@ class SequenceGenerate(SequenceSearch, _Sampling, total=False):
 
 class SequenceEvaluate(SequenceGenerate, total=False):
     prefix_size: int
-    sacrebleu_tokenizer: Literal["none", "13a", "intl", "zh", "char"] | None
+    sacrebleu_tokenizer: WordTokenizer | None
+    wer_tokenizer: WordTokenizer
+    wer_remove_punct: bool
+    wer_char_level: bool
+    wer_lowercase: bool
     descending: bool
     skip_invalid_size_inputs_valid_test: bool
 

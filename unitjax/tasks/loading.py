@@ -12,12 +12,13 @@ from unitjax.backend.plain import Backend
 from unitjax.core.errors import UserError
 from unitjax.core.files import PathLike
 from unitjax.core.options import Kernel, Precision, override
+from unitjax.interop import fairseq_export
 from unitjax.interop.fairseq import FairseqCheckpoint, Languages
 from unitjax.tasks import registry
 from unitjax.tasks.base import Task
 from unitjax.tasks.dictionary_check import check_dictionaries
 from unitjax.tasks.trained_model import TrainedModel
-from unitjax.training import checkpoints
+from unitjax.training import checkpoints, sharing
 from unitjax.training.checkpoints import Checkpoint
 from unitjax.training.run import as_json
 
@@ -26,17 +27,17 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-PARENT = "train.finetune_from_model"
+ORIGINS = ("train.finetune_from_model", "train.load_pretrained_encoder_from")
 
 
 def read_checkpoint(path: PathLike, data: PathLike | None = None, languages: Languages = (None, None)) -> Checkpoint:
-    """A run's best checkpoint, one checkpoint, or a fairseq file whose dictionaries are beside it or in `data`.
+    """A run's best step, one checkpoint, a shared model, or a .pt file with its dictionaries beside it or in `data`.
 
     `languages` settle the direction of a fairseq translation model that records none.
     """
     local = Path(path).expanduser()
     if not local.is_file():
-        return checkpoints.read(checkpoints.locate(path))
+        return sharing.read_model(path)
     checkpoint = FairseqCheckpoint(local, languages)
     return registry.find(checkpoint.task()).task.from_fairseq(checkpoint, Path(data).expanduser() if data else None)
 
@@ -50,8 +51,9 @@ def load(
     precision: Precision = "auto",
     attention_kernel: Kernel = "auto",
 ) -> "AnyModel":
-    """Loads a run's best checkpoint, one checkpoint or a fairseq `.pt` file, or a list of them as an ensemble.
+    """Loads a run's best checkpoint, one checkpoint, a shared model or a fairseq `.pt` file. A list is an ensemble.
 
+    A string such as "owner/name" is fetched from the Hugging Face hub.
     `data` is the folder of a `.pt` file's dictionaries and YAML files, if they are not beside it. `source_lang` and
     `target_lang` are the direction of a translation model whose `.pt` file does not record it.
     """
@@ -87,7 +89,7 @@ def export(
     average: int | None = None,
     languages: Languages = (None, None),
 ) -> None:
-    """Writes a model's weights, or the mean of a run's last `average` checkpoints, as a checkpoint of its own."""
+    """Writes a model's weights, or the mean of a run's last `average` checkpoints, as a shared model or a .pt file."""
     _note_unused(data, [checkpoint])
     if average:
         steps = checkpoints.saved_steps(checkpoints.locate(checkpoint) / checkpoints.FOLDER)
@@ -107,7 +109,13 @@ def export(
     task.check_direction(model, languages)
     if (file := Path(checkpoint).expanduser()).is_file():  # once it is converted, nobody would suspect them
         check_dictionaries(task.restore(model, Backend()), model, Path(data or file.parent).expanduser())
-    checkpoints.write(checkpoints.locate(output), _for_sharing(task, model))
+    if Path(output).suffix.lower() != ".pt":
+        return sharing.write_model(checkpoints.locate(output), _for_sharing(task, model))
+    if checkpoints.is_remote(output):
+        raise UserError("A .pt file is written to a local path.")
+    if model.manifest["task"] not in registry.BUILT_IN:
+        raise UserError(f"fairseq cannot express this model: {model.manifest['task']} is a task of your own.")
+    fairseq_export.write(Path(output).expanduser(), task.restore(model, Backend()).to_fairseq(model.params))
 
 
 def _registration(checkpoint: Checkpoint) -> registry.Registration:
@@ -126,9 +134,9 @@ def _for_sharing(kind: type[Task], checkpoint: Checkpoint) -> Checkpoint:
     changes: dict[str, object] = {name: Path(x).name for name, x in data.items() if isinstance(x, str) and "/" in x}
     model = {f"model.{name}": value for name, value in as_json(task.config.model).items() if isinstance(value, str)}
     changes |= {name: Path(x).name for name, x in model.items() if Path(x).expanduser().is_absolute()}
-    changes |= {"data.path": task.config.data.path and "", PARENT: None}
-    config = as_json(override(task.config, changes))
-    return dataclasses.replace(checkpoint, manifest=task.manifest() | {"config": config})
+    changes |= {"data.path": task.config.data.path and "", "train.wandb_project": None} | dict.fromkeys(ORIGINS)
+    config, scores = as_json(override(task.config, changes)), checkpoint.manifest.get("validation", {})
+    return dataclasses.replace(checkpoint, manifest=task.manifest() | {"config": config, "validation": scores})
 
 
 def _refuse_languages(task: str, languages: Languages) -> None:

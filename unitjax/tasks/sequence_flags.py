@@ -1,11 +1,10 @@
 """The flags that translation and the speech tasks share."""
 
 from pathlib import Path
-from typing import Literal
 
 from unitjax.core.errors import UserError
 from unitjax.core.files import read_lines
-from unitjax.core.options import Count, Natural, options
+from unitjax.core.options import Count, Natural, WordTokenizer, options
 from unitjax.decode.options import SearchOptions
 
 
@@ -44,8 +43,16 @@ class SpeechGeneration(SequenceGeneration):
 class SequenceEvaluation(SearchOptions):
     prefix_size: Natural = 0
     """Give the search this many of each reference's first symbols."""
-    sacrebleu_tokenizer: Literal["none", "13a", "intl", "zh", "char"] | None = None
+    sacrebleu_tokenizer: WordTokenizer | None = None
     """By default none for tokenised text and units, and otherwise 13a."""
+    wer_tokenizer: WordTokenizer = "none"
+    """sacreBLEU's tokenizer for the word error rate. With any wer option, every task reports that rate."""
+    wer_remove_punct: bool = False
+    """Then leave out the tokens that are only punctuation."""
+    wer_char_level: bool = False
+    """Count characters, spaces included, and not words."""
+    wer_lowercase: bool = False
+    """Ignore letter case."""
     descending: bool = False
     """Compute the loss on the longest examples first, which shows at once whether they fit in memory."""
     skip_invalid_size_inputs_valid_test: bool = False

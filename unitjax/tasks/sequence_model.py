@@ -2,15 +2,17 @@
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Unpack, overload
 
 import numpy as np
 
+from unitjax.analysis import scoring
 from unitjax.backend import runtime
 from unitjax.core.errors import UserError
 from unitjax.core.files import PathLike
-from unitjax.core.options import Subwords
+from unitjax.core.options import Subwords, changed_values, refuse_set
 from unitjax.data.batching.pipeline import Source
 from unitjax.data.batching.plan import Order
 from unitjax.data.batching.sequences import SequenceExamples, Sources
@@ -82,7 +84,8 @@ class SequenceModel(TrainedModel, abc.ABC):
         **options: Unpack[keywords.SequenceGenerate],
     ) -> list[str]:
         """Returns the best output for each input, which begins with its prefix if there are any."""
-        sources, settings = self._sources(inputs, target_lang), SearchOptions(**options)
+        settings = SearchOptions(**options)
+        sources = self._sources(inputs, target_lang, settings)
         if settings.samples:
             raise UserError("generate gives one output for each input. For several, use sample.")
         return [best.text for best, *_ in self._run(sources, settings, prefixes)]
@@ -98,7 +101,8 @@ class SequenceModel(TrainedModel, abc.ABC):
         **options: Unpack[keywords.SequenceSearch],
     ) -> list[list[Hypothesis]]:
         """Returns up to `beam` hypotheses for each input, best first."""
-        return self._run(self._sources(inputs, target_lang), SearchOptions(beam=beam, **options), prefixes)
+        settings = SearchOptions(beam=beam, **options)
+        return self._run(self._sources(inputs, target_lang, settings), settings, prefixes)
 
     @overload
     def sample(
@@ -132,7 +136,7 @@ class SequenceModel(TrainedModel, abc.ABC):
     ) -> list[str] | list[list[str]]:
         """Samples a string for each input or, with `samples=N`, a list of N."""
         settings = SearchOptions(samples=samples, **keywords.SequenceGenerate({**options, "sampling": True}))
-        results = self._run(self._sources(inputs, target_lang), settings, prefixes)
+        results = self._run(self._sources(inputs, target_lang, settings), settings, prefixes)
         texts = [[each.text for each in drawn] for drawn in results]
         return texts if samples else [only for (only,) in texts]
 
@@ -157,14 +161,25 @@ class SequenceModel(TrainedModel, abc.ABC):
 
         kept, references = np.flatnonzero(selection.kept), examples.references()
         outputs = [best.text for best, *_ in self._decode(examples.sources, kept, settings, prefix)]
-        wanted = [join_subwords(references[index], self._joining(settings)) for index in kept.tolist()]
-        tokenizer = settings.sacrebleu_tokenizer or ("13a" if settings.post_process == "sentencepiece" else None)
-        scores = self.task.score(outputs, wanted, tokenizer)
+        wanted = list(map(self._restoring(settings), (references[index] for index in kept.tolist())))
+        untokenized = settings.tokenizer or settings.sentencepiece_model or settings.post_process == "sentencepiece"
+        scores = self.task.score(outputs, wanted, settings.sacrebleu_tokenizer or ("13a" if untokenized else None))
+        given = changed_values(settings).items()
+        if wer_options := {name.removeprefix("wer_"): x for name, x in given if name.startswith("wer_")}:
+            scores["wer"] = scoring.word_error_rate(outputs, wanted, **wer_options)
         return metrics | scores | {"examples": len(kept), "skipped": len(selection.kept) - len(kept)}
 
     @abc.abstractmethod
-    def _sources(self, inputs: Sequence[Input], target_lang: str | None) -> Sources:
+    def _sources(self, inputs: Sequence[Input], target_lang: str | None, options: SearchOptions) -> Sources:
         """Converts the inputs that a user passes in Python."""
+
+    def _restoring(self, options: SearchOptions) -> Callable[[str], str]:
+        """The function that makes the final text of what the task decodes."""
+        refuse_set(options, ("tokenizer", "bpe_codes", "sentencepiece_model"), "applies only to translation")
+        return functools.partial(join_subwords, kind=self._joining(options))
+
+    def _prefix_encoder(self, options: SearchOptions) -> Callable[[str], np.ndarray]:
+        return self.task.encode
 
     def _joining(self, options: SearchOptions) -> Subwords | None:
         """How subwords are still to be joined, after what the task does itself."""
@@ -184,8 +199,10 @@ class SequenceModel(TrainedModel, abc.ABC):
             size = sources.sizes[index]
             raise UserError(f"{sources.place(index)}: the source has {size} positions; the model reads 1 to {limit}.")
 
+        encode = self._prefix_encoder(options)
+
         def prefix(index: int) -> np.ndarray:
-            ids = self.task.encode(prefixes[index]) if prefixes else np.empty(0)
+            ids = encode(prefixes[index]) if prefixes else np.empty(0)
             if (ids == UNK).any():
                 raise UserError(f"{sources.place(index)}: the prefix has a symbol that the model cannot write.")
             return ids
@@ -200,7 +217,7 @@ class SequenceModel(TrainedModel, abc.ABC):
         prefix: Callable[[int], np.ndarray],
         first_draw: int = 0,
     ) -> list[list[Hypothesis]]:
-        task, per_step, joining = self.task, self.task.per_step, self._joining(options)
+        task, per_step, restore = self.task, self.task.per_step, self._restoring(options)
         if options.match_source_len and task.subsampling > 1:
             raise UserError("match_source_len counts words, so it applies only to translation.")
         if options.no_repeat_ngram_size and per_step > 1:
@@ -214,7 +231,7 @@ class SequenceModel(TrainedModel, abc.ABC):
         results = self.decoder(sources, indices, given, options, first_draw)
 
         def text(ids: np.ndarray) -> str:
-            return join_subwords(task.decode(ids[ids != BOS]), joining)  # as in fairseq, <s> is never shown
+            return restore(task.decode(ids[ids != BOS]))  # as in fairseq, <s> is never shown
 
         def hypotheses(index: int, outputs: Sequence[Output]) -> list[Hypothesis]:
             if sources.sizes[index] == task.blank_size and not given[index].size:  # a model would make something up

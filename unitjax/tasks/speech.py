@@ -10,6 +10,7 @@ import numpy as np
 from flax import nnx
 
 from unitjax.core.errors import UserError
+from unitjax.core.files import JsonObject
 from unitjax.data import speech
 from unitjax.data.batching.plan import Order
 from unitjax.data.batching.sequences import SequenceSplit
@@ -21,11 +22,14 @@ from unitjax.data.formats.speech_config import SpeechConfig
 from unitjax.data.formats.tokenizers import Tokenizer, embedded_model, tokenizer_differs
 from unitjax.data.formats.units import Units
 from unitjax.data.formats.yaml_file import beside
-from unitjax.data.frontend import Frontend, read_statistics
-from unitjax.interop import transformer
+from unitjax.data.frontend import OWN_RATE, Frontend, read_statistics
+from unitjax.interop import links, transformer
 from unitjax.interop.fairseq import FairseqCheckpoint
+from unitjax.interop.fairseq_export import FairseqExport
+from unitjax.interop.speech_files import speech_files
 from unitjax.models.encoder_decoder import EncoderDecoder, SpeechEncoder, TokenDecoder
 from unitjax.models.layers.speaker import Speakers
+from unitjax.models.parameters import Params
 from unitjax.tasks import auxiliary
 from unitjax.tasks.base import Assets, dictionary_assets, manifest, parse_dictionaries
 from unitjax.tasks.config import Data
@@ -37,10 +41,9 @@ from unitjax.training.checkpoints import Checkpoint
 log = logging.getLogger(__name__)
 
 TARGET_TABLE = "decoder.embed_tokens.weight"
-_SPEAKER_MIX = "encoder.spk_emb_proj.weight"
+_SPEAKER_MIX = f"{transformer.SPEAKER_MIX}.weight"
 _SYMBOL_TABLES = ("embedding", "output_table", "weight", "bias")  # of a decoder, and of a CTC head
 _INPUT_KEYS = ("sample_rate", "use_sample_rate", "input_feat_per_channel", "input_channels")
-_OWN_RATE = "own_rate"  # the asset of a fairseq model whose rate nothing states, and of those fine-tuned from it
 
 
 class SpeechTask[C: SpeechTaskConfig](SequenceTask[C]):
@@ -82,14 +85,24 @@ class SpeechTask[C: SpeechTaskConfig](SequenceTask[C]):
         return parent | {"dictionaries": kept}
 
     def adapt(self, parent: Checkpoint) -> None:
-        """Reorders the parent's embeddings and output layers to follow this model's dictionaries."""
-        theirs = parse_dictionaries(parent.manifest["assets"])
-        owners = {"target": "decoder"} | {f"auxiliary.{x}": f"auxiliary.{n}" for n, x in enumerate(self.auxiliary)}
-        for name, owner in owners.items():
+        """Reorders the parent's embeddings and output layers to follow this model's dictionaries.
+
+        The head of `ctc_weight` starts from zeros if the parent lacks it, and is left out if only the parent has it.
+        """
+        assets, ctc = parent.manifest["assets"], self.auxiliary_tasks.main_ctc
+        theirs, named = parse_dictionaries(assets), enumerate(sorted(self.assets["tasks"]))
+        owners = {"decoder": "target"} | {f"auxiliary.{index}": f"auxiliary.{name}" for index, name in named}
+        for owner, name in (owners | ({ctc: "target"} if ctc else {})).items():
             if name in theirs and theirs[name] != self.dictionaries[name]:
                 tables = [key for table in _SYMBOL_TABLES if (key := f"{owner}.{table}") in parent.params]
                 seed = self.config.train.seed
                 parent.params.update(reindexed(parent.params, tables, theirs[name], self.dictionaries[name], seed))
+        for part in ("weight", "bias"):
+            if ctc:
+                name = f"{ctc}.{part}"
+                parent.params.setdefault(name, np.zeros(self.abstract_model.shapes[name].shape, np.float32))
+            else:
+                parent.params.pop(f"auxiliary.{len(assets['tasks'])}.{part}", None)
 
     @classmethod
     def gather_assets(cls, config: C, inherited: Assets | None) -> Assets:
@@ -104,8 +117,8 @@ class SpeechTask[C: SpeechTaskConfig](SequenceTask[C]):
         tasks = Multitask(data.root() / data.multitask_config_yaml) if data.multitask_config_yaml else None
         assets = _assets(settings, path.parent, known, tasks)
         assets["speakers"] = speech.kept_speakers(assets["speakers"], inherited)
-        if earlier.get(_OWN_RATE) and "sample_rate" not in stated.model_fields_set:
-            assets[_OWN_RATE] = True
+        if earlier.get(OWN_RATE) and "sample_rate" not in stated.model_fields_set:
+            assets[OWN_RATE] = True
         if settings.target_speaker_embed:
             values, root = speech.speaker_vectors(data.manifests(data.train_subset)[0], data.config_yaml)
             assets["speaker_width"] = len(speech.read_vector(values[0], root))
@@ -124,27 +137,53 @@ class SpeechTask[C: SpeechTaskConfig](SequenceTask[C]):
         settings = settings.model_copy(update=transformer.input_layout(checkpoint, settings, path))
         tasks = auxiliary.of_fairseq(checkpoint, data)
         options["data"] |= {"config_yaml": path.name, "multitask_config_yaml": tasks and tasks.file.path.name}
+        if hasattr(cls.Config().loss, "ctc_weight") and f"{transformer.CTC}.weight" in checkpoint.weights:
+            options["loss"]["ctc_weight"] = checkpoint.settings.get("ctc_weight", 0)
         config = cls.converted(checkpoint, options)
         known = dictionary_assets({"target": cls.fairseq_dictionary(checkpoint, settings, data)})["dictionaries"]
         assets = _assets(settings, path.parent, known, tasks)
         if "sample_rate" not in settings.model_fields_set:
             log.info("%s has no sample_rate, so recordings are read at their own rate, as in fairseq.", path)
-            assets[_OWN_RATE] = True
+            assets[OWN_RATE] = True
         if cls.writes_units:
             assets |= Units.of_fairseq(checkpoint.path, data).assets()
         if _SPEAKER_MIX in checkpoint.weights:
             assets["speaker_width"] = checkpoint.shape(_SPEAKER_MIX, 1) - checkpoint.shape(_SPEAKER_MIX, 0)
-        checkpoint.discard("encoder.ctc_proj.")  # it serves only in training
-        params = transformer.read_params(checkpoint, config.model, auxiliary.Tasks(assets, config.model).heads)
+        checkpoint.discard(transformer.CTC)  # unless it has a weight in the loss
+        heads = _auxiliary_tasks(config, assets).heads
+        params = checkpoint.read_all(transformer.table(config.model, heads, speaker_vectors="speaker_width" in assets))
         return Checkpoint(str(checkpoint.path), manifest(config, assets), params)
+
+    @abc.abstractmethod
+    def fairseq_task(self) -> tuple[JsonObject, Dictionary]:
+        """The arguments that name the task in fairseq, and the target dictionary in the order that it has there."""
+
+    def to_fairseq(self, params: Params) -> FairseqExport:
+        """The tasks of a multitask file are left out: fairseq builds them only with their data."""
+        model, ctc, vectors = self.config.model, self.auxiliary_tasks.main_ctc, "speaker_width" in self.assets
+        own, dictionary = self.fairseq_task()
+        rows = dictionary.ids_in(self.dictionaries["target"])
+        params = params | {
+            name: params[name][rows] for name in params.keys() & {f"decoder.{x}" for x in _SYMBOL_TABLES}
+        }
+        arguments = transformer.write_config(model, self.config.loss) | own
+        arguments |= {"config_yaml": "config.yaml", "multitask_config_yaml": None}
+        if self.assets["tasks"]:
+            log.info("The auxiliary tasks, which serve only in training, are left out.")
+        kept = {
+            name: x for name, x in params.items() if not name.startswith("auxiliary.") or name.startswith(f"{ctc}.")
+        }
+        table = transformer.table(model, speaker_vectors=vectors) + (links.linear(ctc, transformer.CTC) if ctc else [])
+        files = speech_files(self.settings, self.assets, dictionary)
+        return FairseqExport(arguments, links.state_dict(table, kept), files | Units.of_assets(self.assets).files())
 
     def prepare(self) -> None:
         assets, model = self.assets, self.config.model
         settings = self.settings = self.Settings.model_validate(assets["settings"])
-        self.frontend = Frontend(settings, assets["statistics"], own_rate=_OWN_RATE in assets)
+        self.frontend = Frontend(settings, assets["statistics"], own_rate=OWN_RATE in assets)
         self.tokenizer = Tokenizer(settings.pre_tokenizer, settings.bpe_tokenizer, assets["sentencepiece"])
         self.subwords = self.tokenizer.subwords
-        self.auxiliary_tasks = auxiliary.Tasks(assets, model)
+        self.auxiliary_tasks = _auxiliary_tasks(self.config, assets)
         self.auxiliary, self.subsampling = self.auxiliary_tasks.tasks, model.subsampling
         self.pass_scale, self.per_step = model.subsampling, getattr(model, "n_frames_per_step", 1)
         self.tagged = settings.tag_styles
@@ -189,6 +228,8 @@ class SpeechTask[C: SpeechTaskConfig](SequenceTask[C]):
             repeats=sources.repeats(self.settings.sampling_alpha),
         )
         others = self.auxiliary_tasks.targets(data, tables, frames, sources.place, training=training)
+        if self.auxiliary_tasks.main_ctc:
+            others[auxiliary.MAIN_CTC] = targets
         return SequenceSplit(sources, targets, lambda: texts, sources.sizes, order, others)
 
     def utterances(self, tables: Sequence[Manifest], *, training: bool = False) -> speech.Utterances:
@@ -253,6 +294,10 @@ class SpeechTask[C: SpeechTaskConfig](SequenceTask[C]):
         return speech.read_vectors(
             table, *speech.speaker_vectors(table, self.config.data.config_yaml), self._speakers.width
         )
+
+
+def _auxiliary_tasks(config: SpeechTaskConfig, assets: Assets) -> auxiliary.Tasks:
+    return auxiliary.Tasks(assets, config.model, getattr(config.loss, "ctc_weight", 0))
 
 
 def _assets(settings: SpeechConfig, folder: Path, dictionaries: dict[str, str], tasks: Multitask | None) -> Assets:

@@ -8,6 +8,7 @@ from unitjax.core.errors import UserError
 from unitjax.core.files import json_line
 from unitjax.data import speech
 from unitjax.data.formats.manifest import Manifest
+from unitjax.decode.options import SearchOptions
 from unitjax.tasks.sequence_config import SpeechTaskConfig
 from unitjax.tasks.sequence_flags import SpeechGeneration
 from unitjax.tasks.sequence_model import Input, SequenceModel, numbered
@@ -33,7 +34,7 @@ class SpeechModel(SequenceModel):
             for fields in numbered(hypotheses, options, self.task.output_key):
                 yield json_line({"id": name} | fields | identity)
 
-    def _sources(self, inputs: Sequence[Input], target_lang: str | None) -> speech.Utterances:
+    def _sources(self, inputs: Sequence[Input], target_lang: str | None, options: SearchOptions) -> speech.Utterances:
         return self._in_language(Manifest.of(as_list(inputs), "audio"), target_lang)
 
     def _in_language(self, table: Manifest, language: str | None) -> speech.Utterances:

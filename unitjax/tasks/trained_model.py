@@ -6,9 +6,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 from flax import nnx
+from jax.sharding import NamedSharding
 
-from unitjax.backend.sharding import device_mesh, place
+from unitjax.backend.sharding import EVERYWHERE, device_mesh, place
 from unitjax.core.errors import UserError
 from unitjax.core.files import PathLike
 from unitjax.data.formats.units import Units
@@ -54,6 +56,14 @@ class TrainedModel:
     def evaluate(self, data: PathLike | None = None, split: str = "valid") -> Metrics:
         """The loss and metrics on a split of a data folder, by default the one that was trained on."""
         return self._evaluator(self._member_params, self.task.source(self._data(data), split, training=False))
+
+    def replace_params(self, params: Params) -> None:
+        """Takes other weights for the first member, from the host or the devices, and keeps what is compiled."""
+        everywhere = NamedSharding(self._mesh, EVERYWHERE)
+        # The decoders hold the same list.
+        self.params = self._member_params[0] = jax.jit(
+            self.task.abstract_model.for_inference, out_shardings=everywhere
+        )(params)
 
     def output_lines(self, path: Path, options: Any) -> Iterator[str]:
         """What `generate` writes for a file of inputs. `options` are the task's flags for that command."""

@@ -19,6 +19,7 @@ from orbax.checkpoint import v1 as ocp
 
 from unitjax.core.errors import UserError
 from unitjax.core.files import JsonObject, PathLike
+from unitjax.interop.hub import WEIGHTS
 from unitjax.models.parameters import Params
 from unitjax.training.step import State
 
@@ -28,6 +29,7 @@ FORMAT_VERSION = 2  # format 1 lacks some options and assets, whose defaults giv
 FOLDER = "checkpoints"
 LATEST = "latest"  # RUN/latest names a run's latest step; there is no such file
 _METADATA = "_CHECKPOINT_METADATA"
+_RANK = "loss"  # holds the run's best_checkpoint_metric, negated if more of it is better
 _STEP = re.compile(r"0|[1-9][0-9]*")
 _UNFINISHED = ".orbax-checkpoint-tmp"
 _PARTS = {_METADATA, "commit_success.txt", "metrics", "moments", "params"}
@@ -62,12 +64,12 @@ def _steps_in(folder: epath.Path) -> list[epath.Path]:
 
 
 def best_step(steps: Sequence[epath.Path]) -> epath.Path | None:
-    """The checkpoint of lowest validation loss, the later of two equal ones, or None if none was validated."""
-    losses = {}
+    """The checkpoint that validated best, the later of two equal ones, or None if none was validated."""
+    ranks = {}
     for step in reversed(steps):
         with _explaining(f"Cannot read the validation loss of {step}"), contextlib.suppress(FileNotFoundError):
-            losses[step] = float(json.loads((step / "metrics/metrics").read_text())["loss"])
-    return min(losses, key=losses.__getitem__, default=None)
+            ranks[step] = float(json.loads((step / "metrics/metrics").read_text())[_RANK])
+    return min(ranks, key=ranks.__getitem__, default=None)
 
 
 def _choose(path: epath.Path) -> tuple[epath.Path, str | None]:
@@ -92,10 +94,15 @@ def _means_latest(path: epath.Path) -> bool:
     return path.name == LATEST and not path.exists() and bool(saved_steps(path.parent))
 
 
+def is_shared(path: epath.Path) -> bool:
+    """Whether a folder is a shared model, and not a run that holds such a file too."""
+    return (path / WEIGHTS).exists() and not saved_steps(path)
+
+
 def check_apart(path: epath.Path) -> None:
     """Refuses a place for a run or a checkpoint where it would hide other weights, or be deleted with them."""
     for folder in (path, *([] if is_remote(path) else path.parents)):
-        if (folder / _METADATA).exists():
+        if (folder / _METADATA).exists() or (folder == path and is_shared(path)):
             raise UserError(
                 f"{folder} is a checkpoint, and nothing is written into one. Choose another folder; "
                 "to train from its weights, name it in train.finetune_from_model."
@@ -116,7 +123,11 @@ def saved_by_trainer(step: epath.Path) -> bool:
 
 def read_manifest(path: epath.Path) -> JsonObject:
     with _explaining(f"Cannot read the checkpoint {path}"):
-        manifest: Any = ocp.checkpointables_metadata(path).custom_metadata
+        stored = ocp.checkpointables_metadata(path).custom_metadata
+    return checked_manifest(stored, path)
+
+
+def checked_manifest(manifest: Any, path: object) -> JsonObject:
     if not isinstance(manifest, dict) or not {"format", "task", "config", "assets"} <= manifest.keys():
         raise UserError(f"{path} is damaged, or is not a unitjax checkpoint.")
     if manifest["format"] not in range(1, FORMAT_VERSION + 1):
@@ -145,16 +156,6 @@ def _read_step(path: epath.Path) -> Checkpoint:
         return Checkpoint(str(path), manifest, ocp.load(path, on_host, checkpointable_name="params"))
 
 
-def write(path: epath.Path, checkpoint: Checkpoint) -> None:
-    """A checkpoint with no optimizer state."""
-    if path.exists():
-        raise UserError(f"{path} already exists.")
-    check_apart(path)
-    manifest = checkpoint.manifest | {"format": FORMAT_VERSION}
-    with _explaining(f"Cannot write {path}"):
-        ocp.save_checkpointables(path, {"params": checkpoint.params}, custom_metadata=manifest)
-
-
 def average(paths: Sequence[epath.Path]) -> Checkpoint:
     """The mean of some checkpoints of one run."""
     last = _read_step(paths[-1])
@@ -162,16 +163,17 @@ def average(paths: Sequence[epath.Path]) -> Checkpoint:
     for path in paths[:-1]:
         for name, value in _read_step(path).params.items():
             totals[name] += value
-    return dataclasses.replace(last, params={name: (x / len(paths)).astype(np.float32) for name, x in totals.items()})
+    mean = {name: (total / len(paths)).astype(np.float32) for name, total in totals.items()}
+    return Checkpoint(last.origin, last.manifest | {"validation": {}}, mean)
 
 
 class Saver(contextlib.AbstractContextManager["Saver"]):
-    """Saves a run in the background, and keeps its latest checkpoints and the one of lowest validation loss."""
+    """Saves a run in the background, and keeps its latest checkpoints and the one of lowest rank."""
 
     def __init__(self, run: epath.Path, keep: int):
         policies = ocp.training.preservation_policies
         best = policies.BestN(
-            get_metric_fn=lambda metrics: metrics["loss"], reverse=True, n=1, keep_checkpoints_without_metrics=False
+            get_metric_fn=lambda metrics: metrics[_RANK], reverse=True, n=1, keep_checkpoints_without_metrics=False
         )
         self._failure = f"Cannot save a checkpoint in {run}; the earlier ones are intact"
         with _explaining(f"Cannot use the checkpoints in {run}"):
@@ -184,13 +186,13 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
                 ),
             )
 
-    def save(self, step: int, state: State, manifest: JsonObject, loss: float | None) -> None:
+    def save(self, step: int, state: State, manifest: JsonObject, rank: float | None) -> None:
         with _explaining(self._failure):
             self._orbax.save_checkpointables_async(
                 step,
                 _stored(state),
                 force=True,
-                metrics=None if loss is None else {"loss": loss},
+                metrics=None if rank is None else {_RANK: rank},
                 custom_metadata=manifest | {"format": FORMAT_VERSION, "loss_scale": float(state.loss_scale)},
             )
 

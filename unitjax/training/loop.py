@@ -19,7 +19,6 @@ from unitjax.backend.sharding import device_mesh, local_positions, place
 from unitjax.core.files import JsonObject
 from unitjax.data.batching.pipeline import (
     Layout,
-    ReportingExamples,
     Source,
     fingerprint,
     reading_ahead,
@@ -28,15 +27,17 @@ from unitjax.data.batching.pipeline import (
 )
 from unitjax.models.losses import Metrics
 from unitjax.models.parameters import AbstractModel, Params
+from unitjax.training import description
 from unitjax.training.checkpoints import Saver, best_step, saved_steps
 from unitjax.training.config import OptimizerConfig, TrainConfig
 from unitjax.training.loss_scaling import INITIAL_SCALE
-from unitjax.training.metrics import MetricsLog
+from unitjax.training.metrics import Callback, MetricsLog, sending_to_wandb
 from unitjax.training.optimizer import Optimizer
 from unitjax.training.preemption import StopRequests
 from unitjax.training.progress import Progress, check_finite
 from unitjax.training.run import Run
 from unitjax.training.step import Evaluator, Objective, State, abstract_state, compile_update, shardings, to_devices
+from unitjax.training.validation import HeldOut, Validator
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +47,7 @@ MAY_CHANGE = {
     f"{group}.{field.name}"
     for group, options in (("train", TrainConfig), ("optimizer", OptimizerConfig))
     for field in dataclasses.fields(options)
-} - {"train.seed", "optimizer.algorithm"}
+} - {"train.seed", "optimizer.algorithm", "train.best_checkpoint_metric", "train.maximize_best_checkpoint_metric"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,10 +58,11 @@ class Job:
     objective: Objective
     optimizer: Callable[[optax.Schedule], optax.GradientTransformation]
     training: Sequence[Source]
-    validation: Source | None
+    held_out: HeldOut
     manifest: JsonObject
     before_training: Callable[[], object]  # called on one host, once nothing can refuse the run
-    initial_params: Params | None = None  # emptied once they are on the devices
+    initial_params: Params | None = None  # all or some; emptied once they are on the devices
+    callbacks: Sequence[Callback] = ()
     prefetch: int = 4
     pass_scale: int = 1  # for a model that subsamples its input, or is narrow, and so is best in longer passes
 
@@ -84,24 +86,18 @@ def fit(job: Job, run: Run, config: TrainConfig, optimizer_config: OptimizerConf
     run.check_batches(manifest)
     mesh = device_mesh()
     last = min(config.max_update, steps_in(job.training, config.max_epoch or config.max_update))
-    optimizer = Optimizer(optimizer_config, last, job.optimizer)
+    optimizer = Optimizer(optimizer_config, last, job.optimizer, config.encoder_freezing_updates)
     abstract = abstract_state(job.abstract_model.shapes, optimizer, mesh, sharded=config.fully_sharded)
     update = compile_update(job.objective, optimizer, abstract, scale_loss=choose_backend(config.precision).scales_loss)
-    evaluate, seed = Evaluator(job.objective, mesh, prefetch=job.prefetch), place(np.uint32(config.seed), mesh)
+    validate = Validator(job.held_out, Evaluator(job.objective, mesh, prefetch=job.prefetch), config, run.saved)
+    validate.check_metric(abstract.params)
+    seed = place(np.uint32(config.seed), mesh)
     layout = Layout(mesh.size, local_positions(mesh), config.update_freq, (pass_frames() or 0) * job.pass_scale)
-    steps = range(run.step, max(last, run.step))
+    steps = range(run.step, run.step if validate.out_of_patience else max(last, run.step))
     step = run.step
     metrics: Metrics = {}
     compiled = set()
     stops = StopRequests(mesh)
-
-    def validate(params: Params) -> Metrics:
-        if not job.validation:
-            return {}
-        source = Source(ReportingExamples(job.validation.examples, stops.note_data_error), job.validation.plan)
-        scores = evaluate(params, source, stops.poll)  # a preempted machine has no time to validate
-        stops.settle()
-        return {} if stops.data_failed() else scores
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(stops)
@@ -112,11 +108,16 @@ def fit(job: Job, run: Run, config: TrainConfig, optimizer_config: OptimizerConf
             state = _initial_state(job, optimizer, abstract, config.seed)
         _announce(state, steps, mesh.size)
         leader = jax.process_index() == 0
-        record = stack.enter_context(MetricsLog(run.path, run.step)) if leader else None
+        record, listeners = stack.enter_context(MetricsLog(run.path, run.step)) if leader else None, []
+        if record:
+            described = description.write(run.path, run.step, manifest)
+            listeners += [record.write, *job.callbacks]
+            if config.wandb_project:
+                listeners.append(stack.enter_context(sending_to_wandb(config.wandb_project, run.path, described)))
         bar = stack.enter_context(tqdm(total=steps.stop, initial=step, unit="update", disable=None if leader else True))
         if not bar.disable:
             stack.enter_context(_logs_above_bar())
-        progress = Progress(job.objective, record, bar, started)
+        progress = Progress(job.objective, listeners, bar, started)
         profiler = stack.enter_context(contextlib.ExitStack())
         first_traced, last_traced = config.profile_steps or (0, 0)
         if leader:
@@ -140,17 +141,21 @@ def fit(job: Job, run: Run, config: TrainConfig, optimizer_config: OptimizerConf
             saver.raise_if_failed()
             if saving:
                 progress.catch_up()
-                metrics = validate(state.params)
+                metrics, rank = validate(state.params, stops), None
                 if metrics:
                     check_finite(step, metrics["loss"], "validation loss")
                     progress.validation(metrics)
+                    rank = validate.rank(metrics)
                 if record:
                     record.flush()
-                saver.save(step, state, manifest | {"seconds": progress.seconds}, metrics.get("loss"))
-                if stops.settle():
+                notes = {"seconds": progress.seconds, "validation": metrics} | validate.manifest()
+                saver.save(step, state, manifest | notes, rank)
+                if stops.settle() or validate.out_of_patience:
                     break
+        if validate.out_of_patience:
+            log.info("The last %d validations found no better %s.", config.patience, config.best_checkpoint_metric)
         if not steps:
-            metrics = validate(state.params)
+            metrics = validate(state.params, stops)
     if stops.data_failed():
         log.warning("Step %d is saved. Once the data can be read, the same command goes on from there.", step)
         stops.raise_data_error()
@@ -160,17 +165,14 @@ def fit(job: Job, run: Run, config: TrainConfig, optimizer_config: OptimizerConf
 
 def _initial_state(job: Job, optimizer: Optimizer, abstract: State, seed: int) -> State:
     """Built by a compiled program, so that no device ever holds more than its share."""
-    if job.initial_params is not None:
-        params = jax.device_put(job.initial_params, shardings(abstract.params))
-        job.initial_params.clear()
-        return jax.jit(State.fresh, out_shardings=shardings(abstract), donate_argnums=0, static_argnums=1)(
-            params, optimizer
-        )
+    given = job.initial_params or {}
+    params = jax.device_put(given, {name: abstract.params[name].sharding for name in given})
+    given.clear()
 
-    def initialize(seed: jax.Array) -> State:
-        return State.fresh(job.abstract_model.initialize(jax.random.key(seed)), optimizer)
+    def initialize(params: Params, seed: jax.Array) -> State:
+        return State.fresh(job.abstract_model.initialize(jax.random.key(seed)) | params, optimizer)
 
-    return jax.jit(initialize, out_shardings=shardings(abstract))(np.uint32(seed))
+    return jax.jit(initialize, out_shardings=shardings(abstract), donate_argnums=0)(params, np.uint32(seed))
 
 
 def _announce(state: State, steps: range, devices: int) -> None:

@@ -1,19 +1,22 @@
-"""A run's record: metrics.jsonl and TensorBoard."""
+"""A run's record: metrics.jsonl, TensorBoard and, if it is asked for, Weights & Biases."""
 
 import contextlib
 import json
 import re
 import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from etils import epath
 
-from unitjax.core.errors import UserError
+from unitjax.core.errors import UserError, optional
 from unitjax.core.files import JsonObject
 from unitjax.core.options import flatten
 from unitjax.core.outputs import replacing
 from unitjax.training.checkpoints import is_remote
+
+Callback = Callable[[int, JsonObject], object]  # takes a step, and the values of its line in metrics.jsonl
 
 FILE = "metrics.jsonl"
 _FLUSH_SECONDS = 30
@@ -34,6 +37,11 @@ def check_replaceable(run: epath.Path) -> None:
             f"{run / FILE} has lines that unitjax did not write, and a new run would replace it. "
             "Move the file, or choose another --workdir."
         )
+
+
+def read_log(run: epath.Path) -> list[JsonObject]:
+    """The lines that a trainer wrote."""
+    return [json.loads(line) for line in _read_lines(run / FILE) if _step_of(line) is not None]
 
 
 def _read_lines(path: epath.Path) -> list[bytes]:
@@ -104,7 +112,25 @@ class MetricsLog(contextlib.AbstractContextManager["MetricsLog"]):
         self._board.close()
 
     def _rewrite(self) -> None:
-        # An object store cannot append or rename, but it replaces an object whole or not at all.
-        whole = contextlib.nullcontext(self._path) if is_remote(self._path) else replacing(Path(self._path))
-        with whole as path:
-            path.write_bytes(b"".join(self._lines))
+        write_whole(self._path, b"".join(self._lines))
+
+
+def write_whole(path: epath.Path, content: bytes) -> None:
+    """Replaces a run's file whole or not at all. An object store, which cannot append or rename, does so by itself."""
+    with contextlib.nullcontext(path) if is_remote(path) else replacing(Path(path)) as scratch:
+        scratch.write_bytes(content)
+
+
+@contextlib.contextmanager
+def sending_to_wandb(project: str, run: epath.Path, description: JsonObject) -> Iterator[Callback]:
+    """Yields a callback that logs to Weights & Biases. A resumed run goes on in the same run there."""
+    wandb = optional("wandb", "wandb")
+    place = {} if is_remote(run) else {"dir": str(run)}
+    try:
+        remote = wandb.init(project=project, name=run.name, id=description["id"], resume="allow", **place)
+    except wandb.Error as error:
+        raise UserError(f"Weights & Biases: {error} Run wandb login, or set WANDB_MODE=offline.") from None
+    with remote:
+        remote.config.update(description["config"], allow_val_change=True)
+        remote.define_metric("*", step_metric="step")  # its own count of steps cannot go back to a checkpoint
+        yield lambda step, values: remote.log({"step": step, **flatten(values)})

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from unitjax.models.parameters import Params
+from unitjax.models.parameters import Params, in_encoder
 from unitjax.training.config import OptimizerConfig
 
 _MUON_MOMENTUM = 0.9
@@ -24,7 +24,13 @@ def learning_rate(config: OptimizerConfig, done: Array, max_update: int) -> Arra
         "fixed": optax.constant_schedule(peak),
         "cosine": optax.cosine_decay_schedule(peak, remaining),
         "polynomial_decay": optax.linear_schedule(peak, 0.0, remaining),
-        "tri_stage": optax.exponential_decay(peak, remaining, 0.01),  # fairseq's, with no time at the peak
+        "tri_stage": optax.exponential_decay(
+            peak,
+            config.decay_steps or max(remaining - config.hold_steps, 1),
+            config.final_lr_scale,
+            transition_begin=config.hold_steps,
+            end_value=peak * config.final_lr_scale,
+        ),
     }[config.lr_scheduler]
     rising = config.warmup_init_lr + (peak - config.warmup_init_lr) * done / max(warmup, 1)
     return jnp.where(done < warmup, rising, decay(done - warmup))
@@ -83,7 +89,9 @@ class Optimizer:
         config: OptimizerConfig,
         max_update: int,
         build: Callable[[optax.Schedule], optax.GradientTransformation] | None = None,
+        encoder_freezing_updates: int = 0,
     ):
+        self._frozen_updates = encoder_freezing_updates
         self.schedule: optax.Schedule = lambda step: learning_rate(config, jnp.asarray(step), max_update)
         transformation = build(self.schedule) if build else configured(config, self.schedule)
         self._transformation, self._clip_norm = optax.with_extra_args_support(transformation), config.clip_norm
@@ -95,8 +103,14 @@ class Optimizer:
         self, params: Params, state: optax.OptState, gradients: Params, step: Array
     ) -> tuple[Any, optax.OptState, Array]:
         """The new parameters and state, and the gradient's norm before clipping."""
+        gradients = self._without_frozen(gradients, step)
         norm = optax.tree.norm(gradients)
         if self._clip_norm:
             gradients = optax.tree.scale(jnp.minimum(1, self._clip_norm / norm), gradients)
         updates, state = self._transformation.update(gradients, state, params, step=step)
-        return optax.apply_updates(params, updates), state, norm
+        return optax.apply_updates(params, self._without_frozen(updates, step)), state, norm
+
+    def _without_frozen(self, changes: Any, step: Array) -> Any:
+        """Zeros for a frozen encoder. Its updates need them too, or weight decay would still shrink it."""
+        frozen = in_encoder(changes) if self._frozen_updates else {}
+        return changes | {name: jnp.where(step < self._frozen_updates, 0, x) for name, x in frozen.items()}

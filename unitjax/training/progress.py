@@ -3,22 +3,23 @@
 import logging
 import math
 import time
+from collections.abc import Sequence
 
 import jax
 from tqdm.auto import tqdm
 
 from unitjax.core.errors import UserError
 from unitjax.models.losses import Metrics, Stats
-from unitjax.training.metrics import MetricsLog
+from unitjax.training.metrics import Callback
 from unitjax.training.step import Objective, add_up
 
 log = logging.getLogger(__name__)
 
 
 class Progress:
-    def __init__(self, objective: Objective, record: MetricsLog | None, bar: tqdm, started: float):
-        """Only one host has a `record`. `started` is when the run would have begun had it never stopped."""
-        self._objective, self._record, self._bar, self._started = objective, record, bar, started
+    def __init__(self, objective: Objective, listeners: Sequence[Callback], bar: tqdm, started: float):
+        """Only one host has `listeners`. `started` is when the run would have begun had it never stopped."""
+        self._objective, self._listeners, self._bar, self._started = objective, listeners, bar, started
         self._pending: list[Stats] = []
         self._step, self._line_due, self._since = 0, False, time.monotonic()
 
@@ -46,6 +47,8 @@ class Progress:
     def validation(self, metrics: Metrics) -> None:
         self._write({f"valid_{name}": value for name, value in metrics.items()})
         log.info("step %d  validation  %s", self._step, summary(metrics))
+        for name, own in metrics.get("splits", {}).items():
+            log.info("step %d  %s  %s", self._step, name, summary(own))
         self._since = time.monotonic()
 
     def _training_line(self, updates: list[Stats]) -> None:
@@ -62,8 +65,9 @@ class Progress:
             log.info("step %d  %s", self._step, text)
 
     def _write(self, values: Metrics) -> None:
-        if self._record:
-            self._record.write(self._step, values | {"seconds": self.seconds})
+        line = values | {"seconds": self.seconds}
+        for listener in self._listeners:
+            listener(self._step, dict(line))
 
 
 def check_finite(step: int, value: float, what: str) -> None:

@@ -17,7 +17,7 @@ from unitjax.core.errors import UserError
 from unitjax.core.files import JsonObject, PathLike
 from unitjax.core.options import flatten
 from unitjax.core.outputs import locked
-from unitjax.training import checkpoints, metrics
+from unitjax.training import checkpoints, description, metrics
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +44,7 @@ class Run(contextlib.AbstractContextManager["Run"]):
                     stack.callback(self._remove_if_unused)
             self._check_shared()
             self.step, self.saved = self._latest_checkpoint()
+            description.read(self.path)  # which refuses another program's
             if not self.saved:
                 metrics.check_replaceable(self.path)
             self._held = stack.pop_all()

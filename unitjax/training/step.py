@@ -130,6 +130,13 @@ class Evaluator:
         sums, counts = add_up(results)
         return {"loss": float(self._objective.loss(sums, counts)), **self._objective.metrics(sums, counts)}
 
+    def metric_names(self, params: PyTree, source: Source) -> list[str]:
+        """The names of the numbers that a call gives, found without running the model."""
+        batch = next(iter(evaluation_batches(source, Layout(self._mesh.size, local_positions(self._mesh)), 0)))
+        shapes = self.statistics.eval_shape(params, to_devices(batch, self._mesh))
+        metrics = self._objective.metrics(*jax.tree.map(lambda x: np.ones(x.shape), shapes))
+        return ["loss", *(name for name, value in metrics.items() if isinstance(value, float))]
+
 
 def to_devices(batch: Arrays, mesh: Mesh) -> Inputs:
     return jax.make_array_from_process_local_data(NamedSharding(mesh, BATCH), batch)

@@ -29,7 +29,7 @@ class DataOptions:
     train_subset: str = "train"
     """The split to train on."""
     valid_subset: str | None = "valid"
-    """The split to validate on."""
+    """The splits to validate on, with commas between them. The first chooses the best checkpoint."""
     max_tokens: Count = 4096
     """Rows times their width in one pass, over all devices."""
     data_buffer_size: Natural = 4

@@ -46,6 +46,18 @@ class Lines:
         inside = (offsets >= 0) & (offsets < lengths)
         return np.where(inside, self._fetch(np.where(inside, self._starts[indices, None] + offsets, 0)), fill)
 
+    def truncated(self, limit: int) -> "Lines":
+        """The lines cut to at most `limit` values. Each keeps its last, which is the end symbol."""
+        sizes = np.minimum(self.sizes, limit)
+        ends = np.cumsum(sizes, dtype=np.int64)
+
+        def fetch(positions: Int[np.ndarray, "B T"]) -> Shaped[np.ndarray, "B T"]:
+            line = np.searchsorted(ends, positions, "right")
+            offset = positions - ends[line] + sizes[line]
+            return self._fetch(self._starts[line] + np.where(offset == sizes[line] - 1, self.sizes[line] - 1, offset))
+
+        return Lines(sizes, fetch)
+
     def ctc_frames(self) -> Lengths:
         """The fewest frames that CTC needs for each line: one for each value, and a blank between equal ones."""
         values = self._fetch(np.arange(self.sizes.sum())[None])[0]

@@ -26,8 +26,14 @@ class PreTokenizer(Section):
 class BpeTokenizer(Section):
     unsupported: ClassVar = ("sentencepiece_enable_sampling",)
 
-    bpe: Literal["sentencepiece", "characters"] | None = None
+    bpe: Literal["sentencepiece", "subword_nmt", "characters"] | None = None
     sentencepiece_model: str | None = None
+    bpe_codes: str | None = None
+
+    @property
+    def model_key(self) -> str:
+        """The key that names the file of this kind of subwords."""
+        return "bpe_codes" if self.bpe == "subword_nmt" else "sentencepiece_model"
 
 
 class UtteranceCmvn(Section):

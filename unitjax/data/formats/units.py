@@ -3,6 +3,7 @@
 import base64
 import dataclasses
 import hashlib
+import io
 import itertools
 import json
 from collections.abc import Mapping, Sequence
@@ -139,13 +140,20 @@ class Units:
         except UserError:
             return self
 
-    def write(self, folder: Path) -> None:
+    def files(self) -> dict[str, bytes]:
+        """The content of the files that describe these units in a folder, by name."""
+        files = {}
         if (centroids := self.centroid_array()) is not None:
-            with replacing(folder / CENTROIDS) as scratch, scratch.open("wb") as file:
-                np.save(file, centroids)
+            np.save(saved := io.BytesIO(), centroids)
+            files[CENTROIDS] = saved.getvalue()
         if values := self.record_entry().get(RECORD_KEY):
-            with replacing(folder / FILE) as scratch:
-                scratch.write_text(json.dumps(values) + "\n", encoding="utf-8")
+            files[FILE] = json.dumps(values).encode() + b"\n"
+        return files
+
+    def write(self, folder: Path) -> None:
+        for name, content in self.files().items():
+            with replacing(folder / name) as scratch:
+                scratch.write_bytes(content)
 
 
 def digest(*arrays: Float[np.ndarray, "..."]) -> str:

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 import pydantic
 
-from unitjax.core.options import Activation, Count, Depth, Natural, Rate, options
+from unitjax.core.options import Activation, Count, Depth, Natural, Rate, Weight, options
 from unitjax.models.configs.block import BlockConfig
 
 Side = Literal["encoder", "decoder"]
@@ -120,3 +120,9 @@ class LossConfig:
     """The probability that the other entries take from the target."""
     ignore_prefix_size: Natural = 0
     """Leave this many of the first steps, such as a language tag, out of the loss."""
+
+
+@options
+class CtcLossConfig(LossConfig):
+    ctc_weight: Weight = 0.0
+    """The weight of a CTC loss on the encoder's output, whose targets are the decoder's."""

@@ -25,6 +25,7 @@ from unitjax.data.formats.units import FRAME_RATE, Units
 from unitjax.data.records import RecordTokenizer, opening_frames
 from unitjax.interop import speech_dlm
 from unitjax.interop.fairseq import FairseqCheckpoint
+from unitjax.interop.fairseq_export import FairseqExport
 from unitjax.models.dialogue import DialogueTransformer, Sizes
 from unitjax.models.dialogue_loss import DialogueLoss
 from unitjax.models.ensembles import DialogueEnsemble
@@ -44,6 +45,7 @@ from unitjax.tasks.base import (
     parse_dictionaries,
     warn_no_validation,
 )
+from unitjax.tasks.config import validation_splits
 from unitjax.tasks.dialogue import Config, ModelConfig
 from unitjax.training.checkpoints import Checkpoint
 from unitjax.training.run import Run, as_json
@@ -159,7 +161,7 @@ class Dialogue(Task[Config]):
         if run.saved or parent:
             dictionaries, origin = _inherited_dictionaries(channels, run, parent)
         else:
-            dictionary, origin = new_dictionary(folders[0], channels, training, held_out)
+            dictionary, origin = new_dictionary(folders[0], channels, training, list(held_out.values()))
             dictionaries = dict.fromkeys(channels, dictionary)
         earlier = run.saved or (parent and parent.manifest)
         inherited = earlier["assets"] if earlier else {}
@@ -175,10 +177,9 @@ class Dialogue(Task[Config]):
         task = cls(config, assets, backend)
 
         sources = [task._source(data, frames, data.train_subset, training=True) for frames in corpora]
-        validation, shown = None, corpora[0]
-        if held_out and data.valid_subset:
-            shown = corpus.Corpus(held_out, dictionaries, origin)
-            validation = task._source(data, shown, data.valid_subset, training=False)
+        held_corpora = {name: corpus.Corpus(split, dictionaries, origin) for name, split in held_out.items()}
+        validation = {name: task._source(data, frames, name, training=False) for name, frames in held_corpora.items()}
+        shown = [*held_corpora.values(), *corpora][0]
         prompts = map(RecordTokenizer(dictionaries).decode, opening_frames(shown, min(task.context // 2, 250)))
         return Training(task, sources, validation, "".join(json.dumps(prompt) + "\n" for prompt in prompts))
 
@@ -187,11 +188,16 @@ class Dialogue(Task[Config]):
         settings = speech_dlm.read_config(checkpoint)
         dictionaries = speech_dlm.read_dictionaries(checkpoint, settings["data"]["channels"], data)
         config = cls.converted(checkpoint, settings)
-        params = speech_dlm.read_params(checkpoint, tied=config.model.share_decoder_input_output_embed)
+        params = speech_dlm.read_params(checkpoint, config.model)
         units = Units.of_fairseq(checkpoint.path, data)
         units = dataclasses.replace(units, side_channels=side_channels_among(units.side_channels, dictionaries))
         assets = dictionary_assets(dictionaries) | units.assets()
         return Checkpoint(str(checkpoint.path), manifest(config, assets), params)
+
+    def to_fairseq(self, params: Params) -> FairseqExport:
+        config = self.config
+        export = speech_dlm.export(config.model, config.loss, config.data, self.dictionaries, params)
+        return export._replace(files={**export.files, **self.units.files()})
 
     def own_symbols(self) -> Bool[np.ndarray, "channel id"]:
         """A mask of the ids that each channel may generate. The speakers' channels share theirs."""
@@ -214,13 +220,16 @@ class Dialogue(Task[Config]):
         budget = data.max_tokens * train.update_freq if training else max(data.max_tokens, self.context)
         skip = training or data.skip_invalid_size_inputs_valid_test
         blocks = data.blocks(frames, split, train.seed, 0, self.context)
-        return self.block_source(blocks, frames.name, budget, self.context, skip=skip)
+        rows = data.max_sentences and data.max_sentences * (train.update_freq if training else 1)
+        return self.block_source(blocks, frames.name, budget, self.context, skip=skip, max_rows=rows)
 
-    def block_source(self, blocks: Blocks, name: str, max_tokens: int, limit: int, *, skip: bool) -> Source:
+    def block_source(
+        self, blocks: Blocks, name: str, max_tokens: int, limit: int, *, skip: bool, max_rows: int | None = None
+    ) -> Source:
         check_lengths(blocks, limit, name, skip=skip)
         loss = self.config.loss
         examples = DialogueExamples(blocks, loss.delayed_duration_target, loss.max_target_durations, self.turn_targets)
-        return Source(examples, BatchPlan(blocks.lengths, max_tokens, max_length=limit))
+        return Source(examples, BatchPlan(blocks.lengths, max_tokens, max_rows=max_rows, max_length=limit))
 
     def _turn_targets(self, silent_units: Sequence[str], frame_rate: float) -> TurnTargets:
         ids = self.dictionaries[self.channels[0]].ids
@@ -282,12 +291,9 @@ def _channel_symbols(
     return {name: sorted({*own, *parents.get(name, ())}) for name, own in zip(dictionaries, found, strict=True)}
 
 
-def _open_validation(data: DataConfig, folder: Path, channels: Sequence[str]) -> corpus.ChannelShards:
-    if data.valid_subset is None:
-        return {}
+def _open_validation(data: DataConfig, folder: Path, channels: Sequence[str]) -> dict[str, corpus.ChannelShards]:
     if data.valid_subset != DataConfig.valid_subset:
-        return data.open(folder, data.valid_subset, channels)
-    split = corpus.open_split(folder, data.valid_subset, channels, data.dataset_impl)
-    if not split:
+        return {name: data.open(folder, name, channels) for name in validation_splits(data)}
+    if not (split := corpus.open_split(folder, "valid", channels, data.dataset_impl)):
         warn_no_validation(folder)
-    return split
+    return {"valid": split} if split else {}

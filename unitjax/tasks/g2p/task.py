@@ -15,6 +15,7 @@ from unitjax.models.losses import Inputs, Metrics, Stats, ctc, ctc_errors
 from unitjax.models.parameters import Params
 from unitjax.tasks import g2p
 from unitjax.tasks.base import Assets, Step, Task
+from unitjax.tasks.config import validation_splits
 from unitjax.tasks.g2p import Config
 
 log = logging.getLogger(__name__)
@@ -24,6 +25,7 @@ class GraphemeToPhoneme(Task[Config]):
     """A Conformer that is trained with CTC to turn spellings into pronunciations."""
 
     Config = Config
+    decoded_metrics = ("wer", "per")
 
     def __init__(self, config: g2p.Config, assets: Assets, backend: Backend):
         super().__init__(config, assets, backend)
@@ -36,8 +38,8 @@ class GraphemeToPhoneme(Task[Config]):
     @classmethod
     def gather_assets(cls, config: g2p.Config, inherited: Assets | None) -> Assets:
         data = config.data
-        if data.valid_subset not in (None, DataConfig.valid_subset):
-            data.check_held_out(data.valid_subset)
+        for split in set(validation_splits(data)) - {DataConfig.valid_subset}:
+            data.check_held_out(split)
         if inherited and (data.grapheme_vocab or data.phoneme_vocab or data.phoneme_tokenizer != "auto"):
             log.info("The alphabets are those of the weights so far, not of the config's vocabularies.")
         return inherited or find_alphabets(data)

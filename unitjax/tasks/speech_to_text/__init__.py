@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from unitjax.core.options import options
 from unitjax.data.speech import DataConfig
-from unitjax.models.configs.transformer import LossConfig as LossConfig
+from unitjax.models.configs.transformer import CtcLossConfig as LossConfig
 from unitjax.models.configs.transformer import SpeechModelConfig as ModelConfig
 from unitjax.tasks.config import Commands
 from unitjax.tasks.sequence_config import SpeechTaskConfig
@@ -23,3 +23,4 @@ class Config(SpeechTaskConfig):
 
     data: DataConfig = dataclasses.field(default_factory=DataConfig)
     model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
+    loss: LossConfig = dataclasses.field(default_factory=LossConfig)

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from unitjax.analysis import scoring
+from unitjax.core.errors import UserError
+from unitjax.core.files import JsonObject
 from unitjax.data.formats.dictionary import Dictionary
 from unitjax.data.formats.speech_config import SpeechConfig
 from unitjax.interop.fairseq import FairseqCheckpoint
@@ -17,11 +19,17 @@ class SpeechToText(SpeechTask[Config]):
 
     Config, Settings = Config, SpeechConfig
     target_column, output_key = "tgt_text", "text"
+    decoded_metrics = ("wer", "bleu")
 
     @classmethod
     def fairseq_dictionary(cls, checkpoint: FairseqCheckpoint, settings: SpeechConfig, data: Path | None) -> Dictionary:
         return checkpoint.dictionary(settings.vocab_filename or "dict.txt", data, TARGET_TABLE)
 
+    def fairseq_task(self) -> tuple[JsonObject, Dictionary]:
+        if "speaker_width" in self.assets:
+            raise UserError("fairseq cannot express this model: its speech to text takes no speaker vectors.")
+        return {"arch": "s2t_transformer", "task": "speech_to_text"}, self.dictionaries["target"]
+
     def score(self, outputs: Sequence[str], references: Sequence[str], tokenizer: str | None) -> Metrics:
-        wer, _ = scoring.error_rates(map(str.split, outputs), ([reference.split()] for reference in references))
+        wer = scoring.word_error_rate(outputs, references)
         return {"wer": wer, **scoring.bleu(outputs, references, tokenizer or "13a")}

@@ -132,9 +132,8 @@ class TextToUnit(Task[Config]):
         examples = AlignedExamples(
             self.reader()(table, self.config.train.seed), self.assets["units"], limits, skip=skip
         )
-        return Source(
-            examples, examples.selection.plan(data, self.config.train.update_freq, Order(), training=training)
-        )
+        order = Order() if self.settings.shuffle else Order(by=examples.selection.lengths, mix_rows=False)
+        return Source(examples, examples.selection.plan(data, self.config.train.update_freq, order, training=training))
 
     def example_input(self, split: str) -> str:
         data = self.config.data

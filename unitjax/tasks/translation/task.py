@@ -15,10 +15,12 @@ from unitjax.data import corpus, generated, pairs
 from unitjax.data.batching.sequences import SequenceSplit
 from unitjax.data.formats.tokenizers import join_subwords
 from unitjax.data.pairs import DataConfig, Pair, Sentences
-from unitjax.interop import direction, transformer
+from unitjax.interop import direction, links, transformer
 from unitjax.interop.fairseq import FairseqCheckpoint, Languages
+from unitjax.interop.fairseq_export import FairseqExport
 from unitjax.models.encoder_decoder import EncoderDecoder, TokenDecoder, TokenEncoder
 from unitjax.models.losses import Metrics
+from unitjax.models.parameters import Params
 from unitjax.tasks import translation
 from unitjax.tasks.base import Assets, dictionary_assets, manifest
 from unitjax.tasks.sequence import SequenceTask
@@ -35,6 +37,7 @@ class Translation(SequenceTask[Config]):
     """Translation with a Transformer, from parallel text or fairseq's binarised pairs."""
 
     Config = Config
+    decoded_metrics = ("bleu",)
     blank_size = 1  # the end symbol
 
     @classmethod
@@ -60,11 +63,19 @@ class Translation(SequenceTask[Config]):
         pair, dictionaries = direction.read_pair(checkpoint, data)
         settings = transformer.read_config(checkpoint, ModelConfig)
         settings["data"] |= {"source_lang": pair.source, "target_lang": pair.target}
+        settings["data"]["truncate_source"] = checkpoint.settings.get("truncate_source", False)
         config = cls.converted(checkpoint, settings)
         assets = dictionary_assets(dict(zip(_SIDES, dictionaries, strict=True))) | {"languages": list(pair)}
-        return Checkpoint(
-            str(checkpoint.path), manifest(config, assets), transformer.read_params(checkpoint, config.model)
-        )
+        params = checkpoint.read_all(transformer.table(config.model))
+        return Checkpoint(str(checkpoint.path), manifest(config, assets), params)
+
+    def to_fairseq(self, params: Params) -> FairseqExport:
+        config, (source, target) = self.config, self.pair
+        arguments = transformer.write_config(config.model, config.loss)
+        arguments |= {"arch": "transformer", "task": "translation", "source_lang": source, "target_lang": target}
+        files = {f"dict.{x}.txt": self.dictionaries[side].text() for x, side in zip(self.pair, _SIDES, strict=True)}
+        arguments["truncate_source"] = config.data.truncate_source
+        return FairseqExport(arguments, links.state_dict(transformer.table(config.model), params), files)
 
     @classmethod
     def check_direction(cls, checkpoint: Checkpoint, languages: Languages) -> None:
@@ -86,16 +97,22 @@ class Translation(SequenceTask[Config]):
         )
 
     def has_split(self, data: DataConfig, split: str) -> bool:
-        return any(pairs.open_sides(data.folder(generated.language_pair), split, self._pair, data.dataset_impl))
+        return any(pairs.open_sides(data.folder(generated.language_pair), split, self.pair, data.dataset_impl))
 
     def open(self, data: DataConfig, split: str, *, training: bool) -> SequenceSplit:
-        sources, targets = _open(data, split, self._pair)
+        sources, targets = _open(data, split, self.pair)
         return pairs.paired(
             data,
-            Sentences.of_shards(sources, self.dictionaries["source"], _ORIGIN),
+            self.fitted(Sentences.of_shards(sources, self.dictionaries["source"], _ORIGIN)),
             pairs.as_lines(targets, self.dictionaries["target"], _ORIGIN),
             lambda: [join_subwords(line, data.post_process) for line in pairs.written_lines(targets)],
         )
+
+    def fitted(self, sources: Sentences) -> Sentences:
+        """With `truncate_source`, the sentences cut to the length that the model reads."""
+        if not self.config.data.truncate_source:
+            return sources
+        return Sentences(sources.lines.truncated(self.config.model.max_source_positions), sources.place)
 
     def decode(self, ids: np.ndarray) -> str:
         return join_subwords(super().decode(ids), self.config.data.post_process)
@@ -105,11 +122,11 @@ class Translation(SequenceTask[Config]):
         return scoring.bleu(outputs, references, tokenizer or ("13a" if untokenized else "none"))
 
     def example_input(self, split: str) -> str:
-        lines = pairs.written_lines(_open(self.config.data, split, self._pair)[0])
+        lines = pairs.written_lines(_open(self.config.data, split, self.pair)[0])
         return "".join(f"{line}\n" for line in itertools.islice(lines, 8))
 
     @property
-    def _pair(self) -> Pair:
+    def pair(self) -> Pair:
         return Pair(*self.assets["languages"])
 
 

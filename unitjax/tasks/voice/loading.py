@@ -11,6 +11,7 @@ from unitjax.core.errors import UserError
 from unitjax.core.files import PathLike
 from unitjax.data.formats.speech_config import SpeechConfig
 from unitjax.data.formats.yaml_file import needed
+from unitjax.interop import hub
 
 
 def load_vocoder(
@@ -34,14 +35,16 @@ def load_vocoder(
     if path.is_file():
         settings = Path(config).expanduser() if config else path.with_name("config.json")
         return HifiGan(path, settings, speakers, dur_prediction)
-    if (path / "config.json").is_file() or not (path.exists() or path.parent.exists() or "://" in str(checkpoint)):
+    elsewhere = "://" in str(checkpoint) or hub.is_hub_name(str(checkpoint))
+    is_hifigan_folder = (path / hub.CONFIG).is_file() and not (path / hub.WEIGHTS).is_file()
+    if is_hifigan_folder or not (path.exists() or path.parent.exists() or elsewhere):
         raise UserError(f"{path} is not a file. Name the vocoder's checkpoint, or a voice's run.")
 
     from unitjax.tasks.voice.task import VoiceTask  # a HiFi-GAN does not pay for importing Orbax
     from unitjax.tasks.voice.vocoder import Voice
-    from unitjax.training import checkpoints
+    from unitjax.training import sharing
 
-    stored = checkpoints.read(checkpoints.locate(checkpoint))
+    stored = sharing.read_model(os.fspath(checkpoint))
     if (kind := stored.manifest["task"]) != "voice":
         raise UserError(f"{stored.origin} is a {kind} model. A vocoder is a run of --config=voice, or a HiFi-GAN.")
     task = VoiceTask.restore(stored, runtime.choose_backend("auto"))
