@@ -17,6 +17,12 @@ from unitjax.core.files import JsonObject
 from unitjax.core.outputs import writing_folder
 
 _OURS_ALONE = ("rotary_positions", "qk_norm", "rms_norm", "gated_feed_forward", "embedded_runs", "speaker_embed_dim")
+# What its tasks and criteria read of a run's other arguments.
+_RUN_ARGUMENTS: JsonObject = {
+    **{"data": ".", "seed": 1, "data_buffer_size": 10, "plasma_path": ""},
+    **dict.fromkeys(("sentence_avg", "tpu", "use_plasma_view"), False),
+    **dict.fromkeys(("batch_size", "batch_size_valid", "dataset_impl"), None),
+}
 _LAYOUT_VERSION = 3  # of fairseq's transformers; without it they would drop their final norms
 
 
@@ -56,7 +62,7 @@ def _state(export: FairseqExport) -> JsonObject:
     versions = {f"{side}.version": np.float32([_LAYOUT_VERSION]) for side in sorted(with_tokens)}
     history = {"criterion_name": "", "optimizer_name": "", "lr_scheduler_state": {"best": None}, "num_updates": 0}
     return {
-        "args": argparse.Namespace(**export.arguments, data="."),
+        "args": argparse.Namespace(**_RUN_ARGUMENTS | export.arguments),
         "model": OrderedDict({**export.weights, **versions}),
         "optimizer_history": [history],
         "extra_state": {"train_iterator": {"epoch": 1, "iterations_in_epoch": 0}},

@@ -69,7 +69,7 @@ def write_config(model: TransformerConfig, loss: LossConfig) -> JsonObject:
     """The arguments from which fairseq builds the model and its criterion."""
     width = model.decoder_embed_dim
     criterion = f"label_smoothed_cross_entropy{'_with_ctc' if getattr(loss, 'ctc_weight', 0) else ''}"
-    fixed = {"decoder_input_dim": width, "decoder_output_dim": width, "criterion": criterion, "sentence_avg": False}
+    fixed = {"decoder_input_dim": width, "decoder_output_dim": width, "criterion": criterion}
     return as_arguments(model) | as_arguments(loss) | fixed
 
 
