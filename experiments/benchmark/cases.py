@@ -61,6 +61,8 @@ SUITES = {
     ],
     "audio": [
         Case("encode", "Layer 6 of wav2vec 2.0 base, for a minute of stereo, against transformers", "audio_encode"),
+        Case("mimi-encode", "Mimi's units for 20 s of stereo, against transformers", "audio_mimi_encode"),
+        Case("mimi-decode", "Mimi's decoder for 20 s of stereo, against transformers", "audio_mimi_decode"),
         Case("vocode", "Vocoding 20 s of stereo", "audio_vocode", fairseq_precisions=("float32",)),
     ],
     "gpu": [training("train", 3, 6144, steps=20), SAMPLING],

@@ -53,6 +53,25 @@ def audio_encode(precision):
     return warm_seconds(lambda: [model(rows).last_hidden_state.cpu() for rows in batches], 3)
 
 
+def mimi(precision):
+    from transformers import MimiModel
+
+    return MimiModel.from_pretrained("kyutai/mimi").to(DEVICE, getattr(torch, precision)).eval()
+
+
+def audio_mimi_encode(precision):
+    """Only the first codebook, and on a CPU a row at a time."""
+    model, samples = mimi(precision), torch.tensor(np.load("minute.npy")[:, None, :480_000])
+    batches = samples.to(DEVICE, model.dtype).split(1 if DEVICE == "cpu" else 2)
+    return warm_seconds(lambda: [model.encode(rows, num_quantizers=1).audio_codes.cpu() for rows in batches], 2)
+
+
+def audio_mimi_decode(precision):
+    model, codes = mimi(precision), torch.tensor(np.load("code.npy")[:, None, :250])
+    batches = codes.to(DEVICE).split(1 if DEVICE == "cpu" else 2)
+    return warm_seconds(lambda: [model.decode(rows).audio_values.cpu() for rows in batches], 2)
+
+
 def audio_vocode(precision):
     from fairseq.models.text_to_speech.vocoder import CodeHiFiGANVocoder
 

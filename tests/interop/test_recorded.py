@@ -66,7 +66,7 @@ def cases(real_data):
         (SPEECH, "s2t_transformer", "xm_transformer"),
         (SPEECH, "speech_to_text", "simul_speech_to_text"),
         (UNITS, "s2ut_transformer", "s2spect_transformer"),
-        (DIALOGUE / "mono.pt", "speech_dlm", "transformer_lm"),
+        (DIALOGUE / "mono.pt", "speech_dlm", "lstm_lm"),
     ],
 )
 def test_another_task_or_architecture_is_refused_by_name_with_those_that_exist(tmp_path, source, old, new):

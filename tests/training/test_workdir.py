@@ -54,7 +54,6 @@ def test_a_folder_that_is_really_named_latest_is_read_as_itself(stored):
     ("place", "message"),
     [
         ("converted", "is a checkpoint|already exists"),
-        ("converted/more", "is a checkpoint"),
         ("run/checkpoints", "keeps its steps|already exists"),
         ("run/checkpoints/4/more", "is a checkpoint"),
         ("run/checkpoints/9", "keeps its steps"),

@@ -60,7 +60,7 @@ class Run(contextlib.AbstractContextManager["Run"]):
             if any(map(checkpoints.saved_by_trainer, steps)):
                 raise UserError(f"To resume the steps in {self.path}, move them into {self.path / checkpoints.FOLDER}.")
             return 0, None
-        manifest = checkpoints.read_manifest(steps[-1])
+        manifest = None if checkpoints.is_shared(steps[-1]) else checkpoints.read_manifest(steps[-1])
         if not checkpoints.saved_by_trainer(steps[-1]):
             raise UserError(f"{steps[-1]} holds only weights, so no run can go on from it. Move it elsewhere.")
         return int(steps[-1].name), manifest

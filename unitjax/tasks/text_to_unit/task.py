@@ -34,6 +34,8 @@ from unitjax.training.checkpoints import Checkpoint
 
 log = logging.getLogger(__name__)
 
+_IN_ORDER = "in_order"  # the asset for a stated `shuffle: false`; runs of format 1 lack it, and always shuffle
+
 
 class TextToUnit(Task[Config]):
     """FastSpeech 2, trained on phones that are aligned with units."""
@@ -61,7 +63,7 @@ class TextToUnit(Task[Config]):
         path = config.data.root() / config.data.config_yaml
         if tokenizer_differs(TextToUnitConfig.load(path).bpe_tokenizer, path.parent, parent):
             raise UserError(f"{path} has another bpe_tokenizer than the model to fine-tune, whose dictionary is kept.")
-        return parent
+        return parent | {_IN_ORDER: False}
 
     @classmethod
     def gather_assets(cls, config: text_to_unit.Config, inherited: Assets | None) -> Assets:
@@ -76,6 +78,8 @@ class TextToUnit(Task[Config]):
             log.warning("%s: transforms apply to features, so in text to units none is applied.", path)
         own = _assets(settings, path.parent)
         own["speakers"] = speech.kept_speakers(own["speakers"], inherited)
+        if inherited is None or _IN_ORDER in inherited:
+            own[_IN_ORDER] = "shuffle" in settings.model_fields_set and not settings.shuffle
         if inherited is None:
             names = (settings.src_vocab_filename, settings.vocab_filename)
             phones, units = (speech.named_dictionary(path.parent, name, config.task) for name in names)
@@ -132,7 +136,7 @@ class TextToUnit(Task[Config]):
         examples = AlignedExamples(
             self.reader()(table, self.config.train.seed), self.assets["units"], limits, skip=skip
         )
-        order = Order() if self.settings.shuffle else Order(by=examples.selection.lengths, mix_rows=False)
+        order = Order(by=examples.selection.lengths, mix_rows=False) if self.assets.get(_IN_ORDER) else Order()
         return Source(examples, examples.selection.plan(data, self.config.train.update_freq, order, training=training))
 
     def example_input(self, split: str) -> str:
