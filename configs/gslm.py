@@ -20,5 +20,5 @@ def get_config() -> Config:
         ),
         loss=LossConfig(next_unit_prediction=True, edge_unit_prediction=False, duration_prediction=False),
         optimizer=OptimizerConfig(warmup_updates=4000),
-        train=TrainConfig(max_update=500_000, update_freq=16, seed=100_501),
+        train=TrainConfig(max_update=500_000, update_freq=8 * 16, seed=100_501),
     )

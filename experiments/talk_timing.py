@@ -31,10 +31,8 @@ def main(checkpoint: str, vocoder: str, recording: Path, minutes: float = 30, en
             behind += hop - len(session.push(frame).samples)
             work.append(1000 * (time.perf_counter() - started))
         (median, worst), peak = np.percentile(work, [50, 99]), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-        print(
-            f"| {minutes * tenth / 10:g} | {median:.0f} | {worst:.0f} | {peak:.2f} | {1000 * behind / talker.rate:.0f} |",
-            flush=True,
-        )
+        late = 1000 * behind / talker.rate
+        print(f"| {minutes * tenth / 10:g} | {median:.0f} | {worst:.0f} | {peak:.2f} | {late:.0f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -23,14 +23,14 @@ if TYPE_CHECKING:
 class Arguments(cli.ModelArguments):
     """Serves a page on which you talk to a dialogue model of Mimi's units. With --input, it answers recordings."""
 
-    vocoder: Path | None = None
+    vocoder: str | None = None
     """A voice's run. Without one, the model only listens and predicts turns."""
     speaker: Natural | None = None
     """Which of the voice's stored speakers the model is; by default the second."""
     speaker_audio: Path | None = None
     """A mono recording of a speaker for the model to sound like."""
     encoder: str = MIMI
-    """The Mimi that made the model's units: a Hugging Face name or a folder."""
+    """The Mimi of the model's units and of the voice: a Hugging Face name or a folder."""
     temperature: LiveTemperature = 1.0
     """Divides the logits. The page can change it."""
     input: Path | None = None

@@ -61,6 +61,16 @@ def test_an_encoder_that_differs_where_the_weights_do_not_show_it_is_refused(con
         unitjax.fit(override(config, {"model.encoder_attention_heads": 1}), tmp_path)
 
 
+def test_decoding_that_cannot_work_loses_no_training(config, tmp_path):
+    changes = {"train.best_checkpoint_metric": "wer", "train.evaluate_options": ["tokenizer=moses"]}
+    with pytest.raises(UserError, match="only to translation"):
+        unitjax.fit(override(config, changes), tmp_path)
+    assert not (tmp_path / "metrics.jsonl").exists()
+    with pytest.raises(UserError, match="match_source_len"):  # which only the search finds out
+        unitjax.fit(override(config, changes | {"train.evaluate_options": ["match_source_len=true"]}), tmp_path)
+    assert (tmp_path / "checkpoints/2").exists()
+
+
 def test_validation_decodes_with_the_weights_of_each_step(trained):
     logged = {x["step"]: x["valid_wer"] for x in read_jsonl(trained.workdir / "metrics.jsonl") if "valid_wer" in x}
     for step, wer in logged.items():

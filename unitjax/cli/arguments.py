@@ -50,8 +50,8 @@ class ModelArguments:
 
 @options
 class VocoderArguments:
-    vocoder: Path | None = None
-    """A voice's run, or fairseq's unit HiFi-GAN. The output is then a .wav file, or a folder of them."""
+    vocoder: str | None = None
+    """A voice's run or hub name, or fairseq's unit HiFi-GAN. The output is then a .wav file, or a folder of them."""
     vocoder_cfg: Path | None = None
     """A HiFi-GAN's config.json, if that is not beside it, or a voice's codec, if that has moved."""
     speakers: tuple[Natural, ...] | None = None

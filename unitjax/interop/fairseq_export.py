@@ -39,6 +39,8 @@ def as_arguments(options: Any) -> JsonObject:
     values = dataclasses.asdict(options)
     for name in filter(values.get, _OURS_ALONE):
         raise UserError(f"fairseq cannot express this model: it has no {name}.")
+    if values.get("activation_fn") == "swish":
+        raise UserError("fairseq cannot express this model: its transformer fails on swish.")
     known = ((name, value) for name, value in values.items() if name not in _OURS_ALONE)
     return {name: ",".join(map(str, value)) if isinstance(value, tuple) else value for name, value in known}
 
@@ -47,12 +49,15 @@ def write(path: Path, export: FairseqExport) -> None:
     """Writes a new .pt file and the files beside it, all or none. Other files of those names must be the same."""
     if path.exists():
         raise UserError(f"{path} already exists.")
-    if names := [name for name in export.files if Path(name).name != name]:
-        raise UserError(f"{names[0]!r} cannot be the name of a file.")
-    # Each model counts as a command of its own, so that it never replaces the dictionaries of another.
-    with writing_folder(path.parent, f"convert {path.name}", keep_earlier=True) as staged:
-        for name, content in export.files.items():
-            (staged / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    files = {name: content.encode() if isinstance(content, str) else content for name, content in export.files.items()}
+    for name, content in files.items():
+        if Path(name).name != name:
+            raise UserError(f"{name!r} cannot be the name of a file.")
+        if (other := path.with_name(name)).is_file() and other.read_bytes() != content:
+            raise UserError(f"{other} is in the way, and another model may need it. Choose another folder.")
+    with writing_folder(path.parent, "convert", keep_earlier=True) as staged:
+        for name, content in files.items():
+            (staged / name).write_bytes(content)
         _write_torch_file(staged / path.name, _state(export))
 
 

@@ -17,6 +17,8 @@ def speech_files(settings: SpeechConfig, assets: Mapping[str, Json], target: Dic
     """The files' content by name, from what a checkpoint holds of them."""
     keys: JsonObject = settings.portable() | {"vocab_filename": "dict.txt"}
     keys |= settings.model_dump(include={"input_feat_per_channel", "input_channels", "sample_rate"})
+    # fairseq sizes the model by these keys, and does not count the deltas under `transforms`.
+    keys["input_feat_per_channel"] *= settings.input_transformed_channels // settings.input_channels
     files: dict[str, str | bytes] = {"dict.txt": target.text()}
     if OWN_RATE in assets:
         del keys["sample_rate"]

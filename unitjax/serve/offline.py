@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -21,6 +22,8 @@ from unitjax.data.recordings import Recording, find_recordings, is_audio, read_e
 if TYPE_CHECKING:
     from unitjax.serve.session import Reply, Talker
 
+log = logging.getLogger(__name__)
+
 _BENCHMARK_FILES = {"input.wav": "output.wav", "clean_input.wav": "clean_output.wav"}  # of Full-Duplex-Bench
 
 
@@ -35,6 +38,10 @@ class Plan:
     def of(cls, source: Path, output: Path | None) -> "Plan":
         """In a Full-Duplex-Bench folder only the inputs are read, and by default each answer goes beside its own."""
         recordings = find_recordings(source)
+        if output and source.is_dir() and output.resolve() != source.resolve():  # earlier answers may lie in the source
+            recordings = [
+                x for x in recordings if not x.paths[0].resolve().is_relative_to(output.resolve())
+            ] or recordings
         examples = [each for each in recordings if each.paths[0].name in _BENCHMARK_FILES] if source.is_dir() else []
         if output is None and not examples:
             raise UserError("Give --output: a .wav file for one recording, or a folder.")
@@ -44,6 +51,7 @@ class Plan:
             return cls({recordings[0]: output}, named_by_user=True)
         folder = output or source
         if examples:
+            log.info("Answering the %d inputs of Full-Duplex-Bench, and no other recording.", len(examples))
             return cls({x: (folder / x.name).with_name(_BENCHMARK_FILES[x.paths[0].name]) for x in examples})
         # A manifest may name recordings outside its root.
         inside = ("/".join(part for part in x.name.split("/") if part not in ("", "..")) for x in recordings)

@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Sequence
-from typing import NamedTuple
+from pathlib import Path
+from typing import NamedTuple, cast
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -73,7 +74,7 @@ class Talker:
             raise UserError("A speaker has no effect without a vocoder.")
         if vocoder is None and not model.predicts_turns:
             raise UserError("This model predicts no turns, so it needs a vocoder: a run of --config=voice.")
-        self.voice = None if vocoder is None else _live_voice(model, vocoder, speaker, speaker_audio)
+        self.voice = None if vocoder is None else _live_voice(model, vocoder, encoder, speaker, speaker_audio)
         self.session().push(np.zeros(_WARM_UP_FRAMES * self.encoder.hop, np.float32))
 
     def session(self, rate: int | None = None, *, temperature: float = 1.0, seed: int = 0) -> "Session":
@@ -146,9 +147,14 @@ def _live_encoder(model: DialogueModel, name: PathLike) -> CausalEncoder:
     return encoder
 
 
-def _live_voice(model: DialogueModel, path: PathLike, speaker: int | None, speaker_audio: PathLike | None) -> Voice:
-    voice = load_vocoder(path, speakers=None if speaker is None else [speaker], speaker_audio=speaker_audio)
-    if not isinstance(voice, Voice):
-        raise UserError(f"{os.fspath(path)} is a HiFi-GAN, which cannot speak live. Train one with --config=voice.")
+def _live_voice(
+    model: DialogueModel, path: PathLike, codec: PathLike, speaker: int | None, speaker_audio: PathLike | None
+) -> Voice:
+    if Path(path).expanduser().is_file():
+        raise UserError(
+            f"{os.fspath(path)} is a file. A HiFi-GAN cannot speak live: train a voice, with --config=voice."
+        )
+    speakers = None if speaker is None else [speaker]
+    voice = cast(Voice, load_vocoder(path, codec, speakers=speakers, speaker_audio=speaker_audio))
     voice.check(model.units, "The model")
     return voice

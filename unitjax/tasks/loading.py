@@ -134,7 +134,11 @@ def _for_sharing(kind: type[Task], checkpoint: Checkpoint) -> Checkpoint:
     changes: dict[str, object] = {name: Path(x).name for name, x in data.items() if isinstance(x, str) and "/" in x}
     model = {f"model.{name}": value for name, value in as_json(task.config.model).items() if isinstance(value, str)}
     changes |= {name: Path(x).name for name, x in model.items() if Path(x).expanduser().is_absolute()}
-    changes |= {"data.path": task.config.data.path and "", "train.wandb_project": None} | dict.fromkeys(ORIGINS)
+    changes |= {
+        "data.path": task.config.data.path and "",
+        "train.wandb_project": None,
+        "train.evaluate_options": (),
+    } | dict.fromkeys(ORIGINS)
     config, scores = as_json(override(task.config, changes)), checkpoint.manifest.get("validation", {})
     return dataclasses.replace(checkpoint, manifest=task.manifest() | {"config": config, "validation": scores})
 

@@ -169,6 +169,9 @@ class SequenceModel(TrainedModel, abc.ABC):
             scores["wer"] = scoring.word_error_rate(outputs, wanted, **wer_options)
         return metrics | scores | {"examples": len(kept), "skipped": len(selection.kept) - len(kept)}
 
+    def check_options(self, options: SearchOptions) -> None:
+        self._restoring(options)
+
     @abc.abstractmethod
     def _sources(self, inputs: Sequence[Input], target_lang: str | None, options: SearchOptions) -> Sources:
         """Converts the inputs that a user passes in Python."""

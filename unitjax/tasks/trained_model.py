@@ -65,6 +65,9 @@ class TrainedModel:
             self.task.abstract_model.for_inference, out_shardings=everywhere
         )(params)
 
+    def check_options(self, options: Any) -> None:
+        """Refuses, without any decoding, options of `evaluate` that cannot work with this model."""
+
     def output_lines(self, path: Path, options: Any) -> Iterator[str]:
         """What `generate` writes for a file of inputs. `options` are the task's flags for that command."""
         raise UserError(f"The {self.config.task} task has no generate: its model class must define output_lines.")

@@ -65,8 +65,10 @@ def fit(config: TaskConfig, workdir: PathLike, callbacks: Sequence[Callback] = (
 
 def _initial_params(task: Task, parent: Checkpoint | None, run: Run) -> Params | None:
     train = task.config.train
+    names = "load_pretrained_encoder_from", "encoder_freezing_updates"
+    if getattr(task.config.model, "share_all_embeddings", False):
+        refuse_set(train, names, "needs an encoder with its own embeddings: turn model.share_all_embeddings off")
     if not in_encoder(task.abstract_model.shapes):
-        names = "load_pretrained_encoder_from", "encoder_freezing_updates"
         refuse_set(train, names, f"has no effect: a {task.config.task} model has no encoder")
     if parent:
         task.adapt(parent)
@@ -86,13 +88,14 @@ def _decoded_scores(task: Task) -> Callable[[Params, str], Metrics] | None:
     given = {name.replace("-", "_"): value for name, _, value in (x.partition("=") for x in train.evaluate_options)}
     if hasattr(config.commands.evaluate, skip := "skip_invalid_size_inputs_valid_test"):
         given.setdefault(skip, getattr(config.data, skip))
-    options = changed_values(config.commands.evaluate(**given))
+    settings = config.commands.evaluate(**given)
     zeros = {name: np.zeros(each.shape, each.dtype) for name, each in task.abstract_model.shapes.items()}
     model = registry.find(config.task).model([task], [Checkpoint("The run", task.manifest(), zeros)])
+    model.check_options(settings)
 
     def score(params: Params, split: str) -> Metrics:
         model.replace_params(params)
-        scores = model.evaluate(None, split, **options)
+        scores = model.evaluate(None, split, **changed_values(settings))
         return {name: scores[name] for name in task.decoded_metrics}
 
     return score

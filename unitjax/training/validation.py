@@ -52,9 +52,22 @@ class Validator:
             if stops.data_failed() or not results[name]:
                 return {}
             if self._held_out.decode:
-                results[name] = self._held_out.decode(params, name) | results[name]
+                if not (scores := self._decode(self._held_out.decode, params, name, stops)):
+                    return {}
+                results[name] = scores | results[name]
         first = results.pop(next(iter(results))) if results else {}
         return first | ({"splits": results} if results else {})
+
+    @staticmethod
+    def _decode(decode: Callable[[Params, str], Metrics], params: Params, split: str, stops: StopRequests) -> Metrics:
+        """Nothing if the run is stopping. An error stops it too, so that the step is saved before that is raised."""
+        try:
+            scores = {} if stops.agreed() else decode(params, split)
+        except UserError as error:
+            scores = {}
+            stops.note_data_error(error)
+        stops.settle()
+        return {} if stops.data_failed() else scores
 
     def rank(self, metrics: Metrics) -> float:
         """Counts a validation towards the patience, and returns a number that is lowest for the best step."""

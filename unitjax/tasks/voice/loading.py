@@ -35,7 +35,7 @@ def load_vocoder(
     if path.is_file():
         settings = Path(config).expanduser() if config else path.with_name("config.json")
         return HifiGan(path, settings, speakers, dur_prediction)
-    elsewhere = "://" in str(checkpoint) or hub.is_hub_name(str(checkpoint))
+    elsewhere = "://" in str(checkpoint) or (isinstance(checkpoint, str) and hub.is_hub_name(checkpoint))
     is_hifigan_folder = (path / hub.CONFIG).is_file() and not (path / hub.WEIGHTS).is_file()
     if is_hifigan_folder or not (path.exists() or path.parent.exists() or elsewhere):
         raise UserError(f"{path} is not a file. Name the vocoder's checkpoint, or a voice's run.")
@@ -44,7 +44,7 @@ def load_vocoder(
     from unitjax.tasks.voice.vocoder import Voice
     from unitjax.training import sharing
 
-    stored = sharing.read_model(os.fspath(checkpoint))
+    stored = sharing.read_model(checkpoint)
     if (kind := stored.manifest["task"]) != "voice":
         raise UserError(f"{stored.origin} is a {kind} model. A vocoder is a run of --config=voice, or a HiFi-GAN.")
     task = VoiceTask.restore(stored, runtime.choose_backend("auto"))
