@@ -13,12 +13,19 @@ from unitjax.data.formats.speech_config import SpeechConfig
 from unitjax.data.frontend import OWN_RATE
 
 
+def input_size(settings: SpeechConfig) -> JsonObject:
+    """The keys by which fairseq sizes the model's input. It does not count the deltas under `transforms` itself."""
+    copies = settings.input_transformed_channels // settings.input_channels
+    return {
+        "input_feat_per_channel": copies * settings.input_feat_per_channel,
+        "input_channels": settings.input_channels,
+    }
+
+
 def speech_files(settings: SpeechConfig, assets: Mapping[str, Json], target: Dictionary) -> dict[str, str | bytes]:
     """The files' content by name, from what a checkpoint holds of them."""
     keys: JsonObject = settings.portable() | {"vocab_filename": "dict.txt"}
-    keys |= settings.model_dump(include={"input_feat_per_channel", "input_channels", "sample_rate"})
-    # fairseq sizes the model by these keys, and does not count the deltas under `transforms`.
-    keys["input_feat_per_channel"] *= settings.input_transformed_channels // settings.input_channels
+    keys |= input_size(settings) | {"sample_rate": settings.sample_rate}
     files: dict[str, str | bytes] = {"dict.txt": target.text()}
     if OWN_RATE in assets:
         del keys["sample_rate"]

@@ -26,7 +26,7 @@ from unitjax.data.frontend import OWN_RATE, Frontend, read_statistics
 from unitjax.interop import links, transformer
 from unitjax.interop.fairseq import FairseqCheckpoint
 from unitjax.interop.fairseq_export import FairseqExport
-from unitjax.interop.speech_files import speech_files
+from unitjax.interop.speech_files import input_size, speech_files
 from unitjax.models.encoder_decoder import EncoderDecoder, SpeechEncoder, TokenDecoder
 from unitjax.models.layers.speaker import Speakers
 from unitjax.models.parameters import Params
@@ -166,7 +166,7 @@ class SpeechTask[C: SpeechTaskConfig](SequenceTask[C]):
         params = params | {
             name: params[name][rows] for name in params.keys() & {f"decoder.{x}" for x in _SYMBOL_TABLES}
         }
-        arguments = transformer.write_config(model, self.config.loss) | own
+        arguments = transformer.write_config(model, self.config.loss) | input_size(self.settings) | own
         arguments |= {"config_yaml": "config.yaml", "multitask_config_yaml": None}
         if self.assets["tasks"]:
             log.info("The auxiliary tasks, which serve only in training, are left out.")
