@@ -34,7 +34,7 @@ def speech_files(settings: SpeechConfig, assets: Mapping[str, Json], target: Dic
         name = keys["bpe_tokenizer"][settings.bpe_tokenizer.model_key] = "subwords.model"
         files[name] = base64.b64decode(assets["sentencepiece"])
     if assets["statistics"]:
-        np.savez(saved := io.BytesIO(), **{name: np.float32(x) for name, x in assets["statistics"].items()})  # type: ignore[arg-type]
+        np.savez(saved := io.BytesIO(), **{name: np.float32(x) for name, x in assets["statistics"].items()})
         name = keys["global_cmvn"]["stats_npz_path"] = "gcmvn.npz"
         files[name] = saved.getvalue()
     if assets["speakers"]:
