@@ -5,9 +5,12 @@ import gc
 import logging
 import os
 import sys
+import threading
 import traceback
 from collections.abc import Callable
 from typing import NoReturn
+
+from tqdm import tqdm
 
 from unitjax.core.errors import UserError
 
@@ -24,6 +27,7 @@ def run(main: Callable[[], int | None]) -> NoReturn:
     log.setLevel(logging.INFO)
     log.propagate = False
     _hide_repeated_errors()
+    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which Python would report as leaked after an error
     # Looking for cycles among JAX's modules, while they load and again at exit, costs a command about a second.
     gc.set_threshold(200_000)
     try:
