@@ -45,6 +45,7 @@ def trained(config, tmp_path_factory):
     return unitjax.fit(override(config, changes), tmp_path_factory.mktemp("recipe"))
 
 
+@pytest.mark.slow
 def test_a_pretrained_encoder_stays_as_it_is_until_it_thaws(trained):
     parent, frozen, thawed = (
         read_checkpoint(RECOGNISER).params,
@@ -61,6 +62,7 @@ def test_an_encoder_that_differs_where_the_weights_do_not_show_it_is_refused(con
         unitjax.fit(override(config, {"model.encoder_attention_heads": 1}), tmp_path)
 
 
+@pytest.mark.slow
 def test_decoding_that_cannot_work_loses_no_training(config, tmp_path):
     changes = {"train.best_checkpoint_metric": "wer", "train.evaluate_options": ["tokenizer=moses"]}
     with pytest.raises(UserError, match="only to translation"):
@@ -71,6 +73,7 @@ def test_decoding_that_cannot_work_loses_no_training(config, tmp_path):
     assert (tmp_path / "checkpoints/2").exists()
 
 
+@pytest.mark.slow
 def test_validation_decodes_with_the_weights_of_each_step(trained):
     logged = {x["step"]: x["valid_wer"] for x in read_jsonl(trained.workdir / "metrics.jsonl") if "valid_wer" in x}
     for step, wer in logged.items():
@@ -79,6 +82,7 @@ def test_validation_decodes_with_the_weights_of_each_step(trained):
     assert trained.best.name == str(min(reversed(logged), key=logged.get))
 
 
+@pytest.mark.slow
 def test_the_ctc_head_goes_to_fairseq_and_back_and_can_be_dropped(trained, config, tmp_path):
     export(trained.workdir / "latest", tmp_path / "ctc.pt")
     scores = unitjax.load(tmp_path / "ctc.pt", precision="float32").evaluate(SPEECH, "test", **DECODING)

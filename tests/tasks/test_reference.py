@@ -106,7 +106,7 @@ def test_gradients(name):
 
     theirs = FairseqCheckpoint(DIALOGUE / f"{name}.pt")
     theirs.weights |= np.load(DIALOGUE / f"{name}.grads.npz")
-    expected = speech_dlm.read_params(theirs, tied=task.config.model.share_decoder_input_output_embed)
+    expected = speech_dlm.read_params(theirs, task.config.model)
     for parameter, gradient in jax.jit(jax.grad(objective))(params).items():
         close(gradient, expected[parameter], atol=1e-5, err_msg=parameter)
 

@@ -235,13 +235,12 @@ def test_a_range_of_steps_can_be_profiled(halfway):
     assert len(list((halfway / "tensorboard").rglob("*.xplane.pb"))) == 1
 
 
-def test_an_export_holds_the_mean_of_the_last_checkpoints_and_no_optimizer_or_path(unbroken, tmp_path):
+def test_an_export_holds_the_mean_of_the_last_checkpoints_and_no_path(unbroken, tmp_path):
     export(unbroken, tmp_path / "mean", average=2)
     first, second = (weights(unbroken / f"checkpoints/{step}") for step in (4, 8))
     for name, value in weights(tmp_path / "mean").items():
         np.testing.assert_allclose(value, (first[name] + second[name]) / 2, rtol=1e-6)
-    assert not (tmp_path / "mean/moments").exists()
-    assert str(DIALOGUE) not in (tmp_path / "mean/_CHECKPOINT_METADATA").read_text()
+    assert str(DIALOGUE) not in (tmp_path / "mean/config.json").read_text()
     with pytest.raises(UserError, match="too few to average 3"):
         export(unbroken, tmp_path / "other", average=3)
     with pytest.raises(UserError, match="already exists"):
