@@ -106,6 +106,8 @@ def test_gradients(name):
 
     theirs = FairseqCheckpoint(DIALOGUE / f"{name}.pt")
     theirs.weights |= np.load(DIALOGUE / f"{name}.grads.npz")
+    if task.config.model.share_decoder_input_output_embed:  # a tied weight's gradient is recorded under one name
+        theirs.weights["decoder.output_projection.0.weight"] = theirs.weights["decoder.embed_tokens.weight"]
     expected = speech_dlm.read_params(theirs, task.config.model)
     for parameter, gradient in jax.jit(jax.grad(objective))(params).items():
         close(gradient, expected[parameter], atol=1e-5, err_msg=parameter)
