@@ -1,5 +1,7 @@
 """Finds the events of turn-taking in voice activity. IPUs, pauses, gaps and overlaps are those of the dGSLM paper."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from jaxtyping import Bool, Int
 
@@ -30,6 +32,12 @@ def inside_ipus(active: Activity, frame_rate: float) -> Activity:
         for start, size in zip(*inner_runs(~row), strict=True):
             row[start : start + size] = size <= round(JOINED_SECONDS * frame_rate)
     return inside
+
+
+def talking_over(dialogues: Sequence[Activity], speaker: int, frame_rate: float) -> float | None:
+    """The share of a speaker's IPUs during which another talks, or None if that speaker never does."""
+    inside = np.concatenate([inside_ipus(active, frame_rate) for active in dialogues], 1)
+    return float((inside.sum(0) > 1)[inside[speaker]].mean()) if inside[speaker].any() else None
 
 
 def backchannels(inside: Bool[np.ndarray, " frames"], frame_rate: float) -> Runs:

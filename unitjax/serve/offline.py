@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from tqdm.auto import tqdm
 
-from unitjax.analysis.events import Activity, floor_transfers, inside_ipus
+from unitjax.analysis.events import Activity, floor_transfers, inside_ipus, talking_over
 from unitjax.core.errors import Unreadable, UserError
 from unitjax.core.files import JsonObject
 from unitjax.core.outputs import refuse_clash, writing_file, writing_folder
@@ -77,17 +77,16 @@ def answer_recordings(talker: "Talker", plan: Plan, temperature: float, seed: in
 
 def responsiveness(conversations: list[Activity], frame_rate: float) -> JsonObject:
     """How soon the model takes a turn after the user, and during what share of the user's speech it talks."""
-    latencies, spoken, talked_over = [], 0, 0
+    latencies, share = [], talking_over(conversations, 0, frame_rate)
     for activity in conversations:
-        user, model = inside = inside_ipus(activity, frame_rate)
+        user, _ = inside = inside_ipus(activity, frame_rate)
         ends, offsets = floor_transfers(inside, frame_rate)
         latencies += (offsets[user[ends - 1] & ~user[ends]] / frame_rate).tolist()
-        spoken, talked_over = spoken + int(user.sum()), talked_over + int((user & model).sum())
     return {
         "recordings": len(conversations),
         "responses": len(latencies),
         "median_latency_seconds": round(float(np.median(latencies)), 3) if latencies else None,
-        "talking_over": round(talked_over / spoken, 3) if spoken else None,
+        "talking_over": None if share is None else round(share, 3),
     }
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
 import numpy as np
 
-from unitjax.analysis.events import Activity, inside_ipus
+from unitjax.analysis.events import Activity, talking_over
 from unitjax.analysis.report import PredictionReport, Report
 from unitjax.analysis.turn_prediction import score_tests
 from unitjax.analysis.turns import activity, rate_of, silent_symbols, turn_taking
@@ -167,7 +167,7 @@ def compare_turns(
     shares = {}
     if settings.given:
         shares = {
-            name: _talking_over(own, real.speakers.index(settings.given), rate) for name, own in continued.items()
+            name: talking_over(own, real.speakers.index(settings.given), rate) or 0.0 for name, own in continued.items()
         }
     examples = {name: own[len(own) // 2] for name, own in active.items()}
     return Report(turns, examples, real.speakers, rate, start, origins, shares)
@@ -207,11 +207,6 @@ def _prompt(excerpt: Record, start: int, length: int, given: str | None) -> Reco
     """An excerpt with the frames that the model is to generate marked as such."""
     free = [SPECIALS[UNK]] * length
     return {name: x if name == given else x.split()[:start] + free for name, x in excerpt.items()}
-
-
-def _talking_over(dialogues: Sequence[Activity], speaker: int, frame_rate: float) -> float:
-    inside = np.concatenate([inside_ipus(active, frame_rate) for active in dialogues], 1)
-    return float((inside[speaker] & (inside.sum(0) > 1)).sum() / max(inside[speaker].sum(), 1))
 
 
 def _excerpts(frames: corpus.Corpus, prompt_frames: int, length: int, most: int) -> Iterator[tuple[int, np.ndarray]]:
